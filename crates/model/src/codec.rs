@@ -1,0 +1,79 @@
+//! The binary encoding of everything stored or sent. This is the only module that names bincode.
+//!
+//! Decoding always has a size limit, because a false length would otherwise abort the process.
+//! Encoded types must be flat: nothing here bounds recursion.
+
+use serde::{Serialize, de::DeserializeOwned};
+
+/// The most memory that one decoded value may claim.
+pub const MAX_DECODED_BYTES: usize = 1 << 30;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error("it has format version {found}, and this gridlore reads version {expected}")]
+    Version { found: u8, expected: u8 },
+    #[error("it is damaged: {0}")]
+    Damaged(String),
+}
+
+/// Encodes `value` behind the version of its format.
+pub fn encode<T: Serialize + ?Sized>(version: u8, value: &T) -> Vec<u8> {
+    let mut bytes = vec![version];
+    bincode::serde::encode_into_std_write(value, &mut bytes, bincode::config::standard())
+        .expect("our types always encode, and a Vec takes every write");
+    bytes
+}
+
+pub fn decode<T: DeserializeOwned>(version: u8, bytes: &[u8]) -> Result<T, DecodeError> {
+    let (&found, body) = bytes.split_first().ok_or(DecodeError::Damaged("it is empty".into()))?;
+    if found != version {
+        return Err(DecodeError::Version { found, expected: version });
+    }
+    let config = bincode::config::standard().with_limit::<MAX_DECODED_BYTES>();
+    match bincode::serde::decode_from_slice(body, config) {
+        Ok((value, used)) if used == body.len() => Ok(value),
+        Ok(_) => Err(DecodeError::Damaged("bytes follow its end".into())),
+        Err(error) => Err(DecodeError::Damaged(error.to_string())),
+    }
+}
+
+/// [`encode`] with the length in front, for a stream.
+pub fn frame<T: Serialize + ?Sized>(version: u8, value: &T) -> Vec<u8> {
+    let body = encode(version, value);
+    let length = u32::try_from(body.len()).unwrap_or(u32::MAX);
+    [&length.to_be_bytes()[..], &body].concat()
+}
+
+/// The length of the body that follows a [`frame`]'s header, if it is within `limit`.
+pub fn frame_length(header: [u8; 4], limit: usize) -> Result<usize, DecodeError> {
+    let length = u32::from_be_bytes(header) as usize;
+    if length > limit {
+        return Err(DecodeError::Damaged(format!("{length} bytes pass the limit of {limit}")));
+    }
+    Ok(length)
+}
+
+impl From<DecodeError> for std::io::Error {
+    fn from(error: DecodeError) -> Self {
+        Self::new(std::io::ErrorKind::InvalidData, error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_comes_back_only_under_its_own_version() {
+        let bytes = encode(1, "text");
+        assert_eq!(decode::<String>(1, &bytes).unwrap(), "text");
+        assert!(matches!(decode::<String>(2, &bytes), Err(DecodeError::Version { found: 1, .. })));
+    }
+
+    #[test]
+    fn a_false_length_is_an_error() {
+        let claims_a_terabyte = [1, 253, 0, 0, 0, 0, 0, 1, 0, 0];
+        assert!(decode::<String>(1, &claims_a_terabyte).is_err());
+        assert!(frame_length([1, 0, 0, 0], 1024).is_err());
+    }
+}
