@@ -1,1 +1,54 @@
-fn main() {}
+//! The `gridlore` command.
+
+mod arguments;
+mod commands;
+mod console;
+mod show;
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use commands::{demo, find, jobs, knowledge, site, sparql, terms, testnet};
+use console::{Console, Exit};
+use gridlore_service::{Context, Folder, Result};
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let Arguments { dir, json, command } = Arguments::parse();
+    let console = Console { json };
+    let folder = || dir.as_ref().map_or_else(Folder::usual, |dir| Ok(Folder::new(dir)));
+    let outcome = run(command, &console, &folder).unwrap_or_else(|error| console.fail(&error));
+    ExitCode::from(outcome.0)
+}
+
+fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>) -> Result<Exit> {
+    match command {
+        Command::Demo => demo::run(console),
+        Command::Init { name, options } => site::init(console, &folder()?, name, &options),
+        Command::Invite { name, expires } => site::invite(console, &folder()?, name, expires),
+        Command::Join { token, options } => site::join(console, &folder()?, &token, &options),
+        Command::Node => site::node(console, &folder()?),
+        Command::Info => site::info(console, &folder()?),
+        Command::Allow { guests } => site::set_guests(console, &folder()?, guests, Vec::new()),
+        Command::Deny { guests } => site::set_guests(console, &folder()?, Vec::new(), guests),
+        Command::Load { paths } => knowledge::load(console, &folder()?, &paths),
+        Command::Unload { name } => knowledge::unload(console, &folder()?, name),
+        Command::Inspect { paths } => knowledge::inspect(console, &paths),
+        Command::Find(options) => find::run(console, &folder()?, options),
+        Command::Terms { text } => terms::run(console, &folder()?, text.unwrap_or_default()),
+        Command::Sparql(options) => sparql::run(console, &folder()?, options),
+        Command::Run(options) => jobs::run(console, &folder()?, options),
+        Command::Submit(options) => jobs::submit(console, &folder()?, options),
+        Command::Jobs { all } => jobs::list(console, &folder()?, all),
+        Command::Status { id } => jobs::status(console, &folder()?, id),
+        Command::Wait { id } => jobs::wait(console, &folder()?, id),
+        Command::Logs { id, follow } => jobs::logs(console, &folder()?, &id, follow),
+        Command::Cancel { id } => jobs::cancel(console, &folder()?, id),
+        Command::Testnet(command) => testnet::run(console, command),
+        Command::Supervise => gridlore_executor::supervise(folder()?.path())
+            .doing("supervise jobs")
+            .map(|()| Exit::SUCCESS),
+        Command::SparqlWorker => {
+            gridlore_service::sparql::work().doing("evaluate the query").map(|()| Exit::SUCCESS)
+        }
+    }
+}

@@ -14,6 +14,13 @@ use std::{
 /// The name of the source that describes the host.
 pub const SOURCE_NAME: &str = "host";
 
+const HEADING: &str = "# Probed each time that the peer starts.\n";
+
+/// Whether a source was made here, and is not a user's file of the same name.
+pub fn is_probed(source: &Source) -> bool {
+    source.name == SOURCE_NAME && source.bytes.starts_with(HEADING.as_bytes())
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
     pub model: String,
@@ -73,7 +80,7 @@ fn source(site: &SiteName, machine: Machine) -> Source {
     let mut description = Description::new(SOURCE_NAME, site);
     Writer::default().write(machine, &mut description);
     let lines = description.triples.iter().map(|(triple, _)| format!("{triple} .\n"));
-    Source::new(SOURCE_NAME, lines.collect::<String>())
+    Source::new(SOURCE_NAME, [HEADING.to_owned()].into_iter().chain(lines).collect::<String>())
 }
 
 fn text(path: PathBuf) -> String {

@@ -32,6 +32,13 @@ pub struct Fit {
     memory: u64,
 }
 
+impl Fit {
+    /// What matters most of it. Among machines of one tier, a job may as well stay at home.
+    pub fn tier(&self) -> impl Ord + use<> {
+        (self.idle_gpus, self.degree, self.gpu_memory)
+    }
+}
+
 pub struct Ranker<'a> {
     expr: &'a Expr,
     wants_gpus: bool,

@@ -113,6 +113,11 @@ impl Matcher {
         })
     }
 
+    /// Whether the filter can tell the machines of one shape apart.
+    pub fn reads_name(&self) -> bool {
+        self.reads_name
+    }
+
     pub fn truth(&self, machine: Machine) -> Truth {
         any(self.alternatives.iter().map(|alternative| alternative.truth(machine)))
     }

@@ -32,13 +32,8 @@ pub struct Summary {
 }
 
 fn bits(subject: Subject, relation: u8, term: &str) -> [usize; 3] {
-    // FNV-1a with a final mix: the hash is part of the wire format, so it cannot be std's.
     let start = [subject.map_or(0, |kind| kind as u8 + 1), relation];
-    let fnv = start.into_iter().chain(term.bytes());
-    let hash = fnv.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    });
-    let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let hash = crate::text::stable_hash(start.into_iter().chain(term.bytes()));
     [16, 32, 48].map(|shift| (hash >> shift & 0xffff) as usize % (12 * 64))
 }
 
@@ -122,6 +117,31 @@ impl Summary {
     }
 }
 
+/// A machine's cores, memory, disk and GPUs, roughly. What is not stated is NaN.
+#[derive(Debug)]
+pub struct Numbers([f32; 4]);
+
+impl Numbers {
+    pub fn of(shape: &Shape) -> Self {
+        Self(std::array::from_fn(|index| {
+            shape.builtin(&RANGED[index].1).map_or(f32::NAN, |value| value as f32)
+        }))
+    }
+}
+
+/// The least and the most that a filter allows of each of [`Numbers`].
+#[derive(Clone, Copy)]
+pub struct Limits([f32; 4], [f32; 4]);
+
+impl Limits {
+    pub fn admit(&self, Numbers(numbers): &Numbers) -> bool {
+        // Rounding keeps order, and NaN fails no comparison.
+        !(0..4).fold(false, |fails, index| {
+            fails | (numbers[index] < self.0[index]) | (numbers[index] > self.1[index])
+        })
+    }
+}
+
 /// A filter, weakened to what summaries can answer.
 #[derive(Debug)]
 pub enum Probe {
@@ -137,6 +157,26 @@ impl Probe {
 
     pub fn new(expr: &Expr) -> Self {
         Self::about(None, expr)
+    }
+
+    pub fn limits(&self) -> Limits {
+        let (mut limits, mut required) =
+            (Limits([f32::NEG_INFINITY; 4], [f32::INFINITY; 4]), vec![self]);
+        while let Some(probe) = required.pop() {
+            match probe {
+                Self::All(probes) => required.extend(probes),
+                Self::Range(index @ ..4, op, asked) => {
+                    if matches!(op, Op::Ge | Op::Gt | Op::Eq) {
+                        limits.0[*index] = limits.0[*index].max(*asked as f32);
+                    }
+                    if matches!(op, Op::Le | Op::Lt | Op::Eq) {
+                        limits.1[*index] = limits.1[*index].min(*asked as f32);
+                    }
+                }
+                _ => {}
+            }
+        }
+        limits
     }
 
     fn about(subject: Subject, expr: &Expr) -> Self {

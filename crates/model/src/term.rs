@@ -18,6 +18,11 @@ impl Term {
         Self(SmolStr::new_static(name))
     }
 
+    /// A foreign term, given with its angle brackets.
+    pub const fn foreign(bracketed_iri: &'static str) -> Self {
+        Self(SmolStr::new_static(bracketed_iri))
+    }
+
     pub fn of_site(site: &SiteName, name: &str) -> Self {
         Self(format_smolstr!("{site}:{name}"))
     }

@@ -1,1 +1,37 @@
+//! A site and its running peer, behind one typed API. Every interface is a thin layer over [`api`].
 
+pub mod api;
+mod client;
+mod control;
+mod database;
+mod error;
+mod executor;
+mod find;
+mod folder;
+mod groups;
+mod invite;
+mod jobs;
+pub mod json;
+mod knowledge;
+mod listen;
+mod ontologies;
+mod output;
+mod peer;
+mod routing;
+mod scheduling;
+pub mod settings;
+pub mod setup;
+mod site;
+pub mod sparql;
+
+pub use client::Client;
+pub use error::{Context, Error, ErrorKind, Result};
+pub use executor::SUPERVISOR;
+pub use folder::Folder;
+pub use peer::{Peer, Running};
+
+/// This program, to start more of it.
+fn own_program() -> std::path::PathBuf {
+    // After an upgrade the old path names a deleted file.
+    std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into())
+}

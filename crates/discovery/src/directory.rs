@@ -1,0 +1,201 @@
+//! The newest record of each site that this peer has seen, and the leases that it holds.
+//!
+//! A lease is timed here, on this peer's own clock, and only the site itself can renew it.
+
+use crate::{
+    Ring,
+    record::{MAX_RECORD_BYTES, SiteRecord, Stamp},
+    ring::Shard,
+    wire::{BATCH_BYTES, Listing, Record},
+};
+use gridlore_model::{SiteName, Term, codec, text::stable_hash, topology::MAX_LINKS};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
+use tokio::time::Instant;
+
+struct Entry {
+    record: Record,
+    size: usize,
+    until: Option<Instant>,
+    /// When the site itself last spoke to this peer about it.
+    heard: Option<Instant>,
+}
+
+impl Entry {
+    fn is_live(&self, now: Instant) -> bool {
+        self.record.value.offering && self.until.is_some_and(|until| now < until)
+    }
+}
+
+pub struct Directory {
+    entries: BTreeMap<SiteName, Entry>,
+    /// Since when this peer has run without a pause.
+    awake_since: Instant,
+    last_seen_awake: Instant,
+    /// The shards that this peer ought to hold, and since when.
+    holding: HashMap<Shard, Instant>,
+    /// The bytes of pages under each class, over the sites whose leases are here.
+    crowding: Option<HashMap<Term, u64>>,
+    pub unsaved: BTreeSet<SiteName>,
+}
+
+/// A peer that has not run for this long was frozen, and may have missed news.
+const PAUSE: Duration = Duration::from_secs(3);
+
+impl Directory {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            entries: BTreeMap::new(),
+            awake_since: now,
+            last_seen_awake: now,
+            holding: HashMap::new(),
+            crowding: None,
+            unsaved: BTreeSet::new(),
+        }
+    }
+
+    pub fn record(&self, site: &SiteName) -> Option<&Record> {
+        self.entries.get(site).map(|entry| &entry.record)
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &SiteRecord> {
+        self.entries.values().map(|entry| &entry.record.value)
+    }
+
+    pub fn leased_bytes(&self) -> usize {
+        self.entries.values().filter(|entry| entry.heard.is_some()).map(|entry| entry.size).sum()
+    }
+
+    pub fn holds(&self, shard: Shard) -> bool {
+        self.holding.contains_key(&shard)
+    }
+
+    /// Checks a record from any source and keeps it if it is the newest. Says whether it was.
+    pub fn adopt(&mut self, ring: &Ring, record: Record) -> Result<bool, &'static str> {
+        let SiteRecord { site, stamp, topology, .. } = &record.value;
+        if self.record(site).is_some_and(|known| known.value.stamp >= *stamp) {
+            return Ok(false);
+        }
+        let size = codec::encode(0, &record).len();
+        if size > MAX_RECORD_BYTES || topology.links.len() + topology.places.len() > MAX_LINKS {
+            return Err("the record is too large");
+        }
+        if !ring.get(site).is_some_and(|member| record.is_by(&member.key)) {
+            return Err("the record is not signed by its site");
+        }
+        if self.holds(ring.shard_of(site)) {
+            self.unsaved.insert(site.clone());
+        }
+        let (until, heard) =
+            self.entries.get(site).map_or((None, None), |old| (old.until, old.heard));
+        self.entries.insert(site.clone(), Entry { record, size, until, heard });
+        self.crowding = None;
+        Ok(true)
+    }
+
+    /// Renews a lease on the record with this stamp. Says whether that put the site back on offer.
+    pub fn lease(&mut self, site: &SiteName, stamp: Stamp, lasts: Duration) -> Option<bool> {
+        let entry = self.entries.get_mut(site).filter(|entry| entry.record.value.stamp == stamp)?;
+        let now = Instant::now();
+        let is_news =
+            !entry.is_live(now) || entry.heard.is_none_or(|heard| heard < self.awake_since);
+        (entry.until, entry.heard) = (Some(now + lasts), Some(now));
+        Some(is_news)
+    }
+
+    /// For each class of the site's pages, in order, about how many bytes the federation has under it.
+    pub fn crowding(&mut self, ring: &Ring, site: &SiteName) -> Vec<u64> {
+        let crowding = self.crowding.get_or_insert_with(|| {
+            let (mut bytes, now) = (HashMap::new(), Instant::now());
+            for page in self
+                .entries
+                .values()
+                .filter(|entry| entry.is_live(now))
+                .flat_map(|entry| &entry.record.value.pages)
+            {
+                *bytes.entry(page.class.clone()).or_default() += u64::from(page.blob.length);
+            }
+            bytes
+        });
+        let pages = self.entries.get(site).into_iter().flat_map(|entry| &entry.record.value.pages);
+        let classes: BTreeSet<&Term> = pages.map(|page| &page.class).collect();
+        classes
+            .into_iter()
+            .map(|class| crowding.get(class).unwrap_or(&0) << ring.shard_of(site).depth)
+            .collect()
+    }
+
+    /// Called every second or so. Says whether a lease has run out or a site has left the roster.
+    pub fn tick(&mut self, ring: &Ring, held: &[Shard]) -> bool {
+        let now = Instant::now();
+        if now - self.last_seen_awake > PAUSE {
+            self.awake_since = now;
+        }
+        self.last_seen_awake = now;
+        self.holding = held
+            .iter()
+            .map(|shard| (*shard, self.holding.get(shard).copied().unwrap_or(now)))
+            .collect();
+        let mut changed = false;
+        self.entries.retain(|site, entry| {
+            changed |= entry.until.take_if(|until| *until <= now).is_some();
+            let is_member = ring.get(site).is_some();
+            self.unsaved.extend((!is_member).then(|| site.clone()));
+            changed |= !is_member;
+            is_member
+        });
+        self.crowding.take_if(|_| changed);
+        changed
+    }
+
+    /// The shard's live sites and whether that is certain, with no records.
+    pub fn listing(&self, ring: &Ring, shard: Shard, lease: Duration) -> Listing {
+        let (now, members) = (Instant::now(), ring.members_of(shard));
+        let entries = || members.iter().map(|site| (site, self.entries.get(site)));
+        let accounted = |entry: &Entry| {
+            entry.heard >= Some(self.awake_since)
+                && (entry.is_live(now) || !entry.record.value.offering)
+        };
+        let has_waited = |since: &Instant| now - self.awake_since.max(*since) >= lease;
+        let caught_up = now - self.last_seen_awake <= PAUSE
+            && self.holding.get(&shard).is_some_and(|since| {
+                has_waited(since) || entries().all(|(_, entry)| entry.is_some_and(accounted))
+            });
+        let (mut live, mut digest) = (Vec::new(), u64::from(caught_up));
+        for (site, entry) in entries().filter_map(|(site, entry)| Some((site, entry?))) {
+            let Stamp { generation, version } = entry.record.value.stamp;
+            let state = (generation << 32 ^ version) << 1 | u64::from(entry.is_live(now));
+            digest =
+                digest.wrapping_add(stable_hash(site.as_str().bytes().chain(state.to_le_bytes())));
+            live.extend(entry.is_live(now).then(|| site.clone()));
+        }
+        Listing { caught_up, digest, live, records: Vec::new(), more: false }
+    }
+
+    /// Adds to a listing the records that the asker lacks, as far as they fit.
+    pub fn fill(
+        &self,
+        listing: &mut Listing,
+        ring: &Ring,
+        shard: Shard,
+        known: Vec<(SiteName, Stamp)>,
+    ) {
+        let known: HashMap<SiteName, Stamp> = known.into_iter().collect();
+        let mut bytes = 0;
+        for (site, entry) in
+            ring.members_of(shard).iter().filter_map(|site| self.entries.get_key_value(site))
+        {
+            if known.get(site).is_none_or(|stamp| *stamp < entry.record.value.stamp) {
+                listing.more = bytes > BATCH_BYTES;
+                if listing.more {
+                    return;
+                }
+                bytes += entry.size;
+                listing.records.push(entry.record.clone());
+            }
+        }
+    }
+}

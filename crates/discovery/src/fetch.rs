@@ -1,0 +1,300 @@
+//! Getting blobs from their holders: from as few peers as will do, and around the silent ones.
+
+use crate::{
+    Discovery, Failure, Routing, Trace,
+    cache::Item,
+    lock,
+    query::Page,
+    record::{Blob, Hash},
+    view::{HEDGE, PATIENCE},
+    wire::{BATCH_BYTES, Bytes, Fetched, Reply, Request},
+};
+use futures::{StreamExt, stream::FuturesUnordered};
+use gridlore_model::{Expr, SiteName, text::counted};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+use tokio::time::{self, Instant};
+
+/// The rate, in bytes a second, below which a transfer is hedged.
+const SLOW: f64 = 4e6;
+
+pub enum Wanted<'a> {
+    /// Pages, of which holders may leave out those that the filter rejects.
+    Pages(Option<&'a Expr>),
+    Chunks,
+}
+
+#[derive(Clone)]
+pub enum Outcome {
+    Got(Item),
+    NoMatch,
+}
+
+/// One blob that is still to be had.
+struct Want<'a> {
+    /// The peers not yet asked, best last.
+    untried: Vec<&'a SiteName>,
+    /// How many of `untried` are nominal holders.
+    nominal: usize,
+    ask_again: Instant,
+}
+
+impl<R: Routing> Discovery<R> {
+    /// For each blob what came of it, or `None` if nobody gave it in time.
+    pub(crate) async fn fetch(
+        self: &Arc<Self>,
+        blobs: &[(&SiteName, &Blob)],
+        wanted: Wanted<'_>,
+        trace: &mut Trace,
+    ) -> Vec<Option<Outcome>> {
+        let is_page = matches!(wanted, Wanted::Pages(_));
+        let mut outcomes: Vec<Option<Outcome>> = {
+            let mut cache = lock(&self.cache);
+            let of_kind = |item: &Item| matches!(item, Item::Page(_)) == is_page;
+            blobs
+                .iter()
+                .map(|(_, blob)| cache.get(&blob.hash).filter(of_kind).map(Outcome::Got))
+                .collect()
+        };
+        let keep = |hash: Hash, bytes: Arc<[u8]>| {
+            // What a site signed but cannot be read describes no machine.
+            let item = if is_page {
+                Item::Page(Arc::new(Page::decode(&bytes).unwrap_or_default()))
+            } else {
+                Item::Bytes(bytes)
+            };
+            lock(&self.cache).insert(hash, item.clone());
+            Outcome::Got(item)
+        };
+        for ((site, blob), outcome) in
+            blobs.iter().zip(&mut outcomes).filter(|(_, outcome)| outcome.is_none())
+        {
+            *outcome = self.blob(site, &blob.hash).map(|bytes| keep(blob.hash, bytes));
+        }
+        let here = outcomes.iter().flatten().count();
+        trace.note(None, || {
+            format!(
+                "{} needed, of which {here} here",
+                counted(blobs.len(), if is_page { "page" } else { "chunk" })
+            )
+        });
+        if here == blobs.len() {
+            return outcomes;
+        }
+
+        let (ring, replicas) = (self.ring(), self.settings.replicas);
+        let mut by_key: HashMap<u64, Vec<&SiteName>> = HashMap::new();
+        let mut wants: BTreeMap<usize, Want> = BTreeMap::new();
+        for (index, (site, blob)) in
+            blobs.iter().enumerate().filter(|(index, _)| outcomes[*index].is_none())
+        {
+            let holders = by_key
+                .entry(blob.key)
+                .or_insert_with(|| ring.closest(blob.key).take(3 * replicas).collect());
+            // Then the owner, which has it even while it is on its way; then whoever held it before.
+            let keepers = ring.closest(ring.shard_of(site).directory_key()).take(if is_page {
+                0
+            } else {
+                replicas
+            });
+            let mut untried: Vec<&SiteName> = holders.iter().copied().take(replicas).collect();
+            let nominal = untried.iter().filter(|peer| ***peer != self.me).count();
+            for peer in
+                [*site].into_iter().chain(keepers).chain(holders.iter().copied().skip(replicas))
+            {
+                untried.extend((!untried.contains(&peer)).then_some(peer));
+            }
+            untried.retain(|peer| **peer != self.me);
+            untried.reverse();
+            wants.insert(index, Want { untried, nominal, ask_again: Instant::now() });
+        }
+
+        let filter = if let Wanted::Pages(filter) = wanted { filter } else { None };
+        let (mut deadline, mut asking) = (Instant::now() + PATIENCE, FuturesUnordered::new());
+        let mut overdue: Vec<(Instant, SiteName)> = Vec::new();
+        while !wants.is_empty() {
+            for (_, peer) in overdue.extract_if(.., |(due, _)| *due <= Instant::now()) {
+                lock(&self.health).note(&ring, &peer, Some(Failure::Silent));
+            }
+            let assigned = self.assign(&mut wants, trace);
+            let bytes = |indices: &[usize]| {
+                indices.iter().map(|index| blobs[*index].1.length as usize).sum::<usize>()
+            };
+            let all_bytes: usize = assigned.iter().map(|(_, indices)| bytes(indices)).sum();
+            let due = Instant::now() + HEDGE + Duration::from_secs_f64(all_bytes as f64 / SLOW);
+            for (peer, indices) in assigned {
+                trace.ask(&peer, || counted(indices.len(), if is_page { "page" } else { "chunk" }));
+                overdue.push((due, peer.clone()));
+                for batch in
+                    indices.chunks(indices.len().div_ceil(1 + bytes(&indices) * 2 / BATCH_BYTES))
+                {
+                    batch.iter().for_each(|index| {
+                        _ = wants.entry(*index).and_modify(|want| want.ask_again = due)
+                    });
+                    let request = Request::Fetch {
+                        blobs: batch
+                            .iter()
+                            .map(|index| (blobs[*index].0.clone(), blobs[*index].1.hash))
+                            .collect(),
+                        filter: filter.cloned(),
+                    };
+                    let (this, peer, batch) = (self.clone(), peer.clone(), batch.to_vec());
+                    asking.push(tokio::spawn(async move {
+                        (this.call(&peer, request, PATIENCE * 3).await, peer, batch)
+                    }));
+                }
+            }
+            let next = wants
+                .values()
+                .filter(|want| !want.untried.is_empty())
+                .map(|want| want.ask_again)
+                .min();
+            let (reply, peer, batch) = match time::timeout_at(
+                next.map_or(deadline, |next| next.min(deadline)),
+                asking.next(),
+            )
+            .await
+            {
+                Ok(Some(Ok(answer))) => answer,
+                Ok(None) if next.is_none() => break,
+                _ if Instant::now() >= deadline => break,
+                _ => continue,
+            };
+            overdue.retain(|(_, waited_for)| *waited_for != peer);
+            let answered = reply.is_ok();
+            let mut fetched =
+                if let Ok(Reply::Fetched(fetched)) = reply { fetched } else { Vec::new() }
+                    .into_iter();
+            let (mut sent, mut lacking) = (0, 0);
+            for index in batch {
+                let (answer, hash) = (fetched.next(), blobs[index].1.hash);
+                let Some(want) = wants.get_mut(&index) else { continue };
+                outcomes[index] = match answer {
+                    Some(Fetched::Bytes(Bytes(bytes))) if Hash::of(&bytes) == hash => {
+                        sent += bytes.len();
+                        Some(keep(hash, bytes))
+                    }
+                    Some(Fetched::NoMatch) if filter.is_some() => Some(Outcome::NoMatch),
+                    _ => {
+                        want.ask_again = Instant::now();
+                        lacking += 1;
+                        continue;
+                    }
+                };
+                wants.remove(&index);
+                deadline = Instant::now() + PATIENCE;
+            }
+            trace.note(Some(&peer), || {
+                if answered {
+                    format!("sent {sent} bytes, and lacked {lacking}")
+                } else {
+                    "did not answer".into()
+                }
+            });
+        }
+        outcomes
+    }
+
+    /// Chooses whom to ask next for the blobs that are due, covering them with few peers.
+    fn assign(
+        &self,
+        wants: &mut BTreeMap<usize, Want>,
+        trace: &Trace,
+    ) -> Vec<(SiteName, Vec<usize>)> {
+        let (ring, now) = (self.ring(), Instant::now());
+        let mut offers: BTreeMap<&SiteName, Vec<usize>> = BTreeMap::new();
+        {
+            let health = lock(&self.health);
+            for (index, want) in wants.iter().filter(|(_, want)| want.ask_again <= now) {
+                // Of the nominal holders that are left; after them, one peer at a time.
+                let best = want.untried.iter().rev().copied();
+                let mut candidates: Vec<_> = best
+                    .clone()
+                    .take(want.nominal)
+                    .filter(|peer| health.failure(&ring, peer).is_none())
+                    .collect();
+                if candidates.is_empty() {
+                    candidates.extend(
+                        best.clone()
+                            .find(|peer| health.failure(&ring, peer).is_none())
+                            .or(best.clone().next()),
+                    );
+                }
+                candidates
+                    .into_iter()
+                    .for_each(|peer| offers.entry(peer).or_default().push(*index));
+            }
+        }
+        let (mut assigned, mut covered) =
+            (Vec::new(), vec![false; wants.keys().last().map_or(0, |last| last + 1)]);
+        // A peer that was asked before is connected, so it wins a tie.
+        while let Some((peer, _)) = offers
+            .iter()
+            .max_by_key(|(peer, indices)| (indices.len(), trace.asked.contains(**peer)))
+        {
+            let Some((peer, indices)) = offers.remove_entry(*peer) else { break };
+            for index in &indices {
+                covered[*index] = true;
+                wants.entry(*index).and_modify(|want| {
+                    let rank = want.untried.iter().rev().position(|other| *other == peer);
+                    want.nominal -= usize::from(rank.is_some_and(|rank| rank < want.nominal));
+                    want.untried.retain(|other| *other != peer);
+                });
+            }
+            assigned.push((peer.clone(), indices));
+            offers.retain(|_, indices| {
+                indices.retain(|index| !covered[*index]);
+                !indices.is_empty()
+            });
+        }
+        assigned
+    }
+
+    /// All the chunks of an ontology or a description.
+    pub(crate) async fn chunks(
+        self: &Arc<Self>,
+        site: &SiteName,
+        blobs: &[Blob],
+        trace: &mut Trace,
+    ) -> Option<Vec<Arc<[u8]>>> {
+        let blobs: Vec<_> = blobs.iter().map(|blob| (site, blob)).collect();
+        self.fetch(&blobs, Wanted::Chunks, trace)
+            .await
+            .into_iter()
+            .map(Outcome::into_bytes)
+            .collect()
+    }
+
+    /// The texts that these lists of chunks make up, each `None` if a chunk could not be had.
+    pub async fn texts(
+        self: &Arc<Self>,
+        texts: &[(&SiteName, &[Blob])],
+        trace: &mut Trace,
+    ) -> Vec<Option<Vec<u8>>> {
+        let blobs: Vec<_> = texts
+            .iter()
+            .flat_map(|(site, blobs)| blobs.iter().map(move |blob| (*site, blob)))
+            .collect();
+        let chunks: Vec<_> = self
+            .fetch(&blobs, Wanted::Chunks, trace)
+            .await
+            .into_iter()
+            .map(Outcome::into_bytes)
+            .collect();
+        let mut rest = &chunks[..];
+        let whole = |(_, blobs): &(&SiteName, &[Blob])| {
+            let own = rest.split_off(..blobs.len())?;
+            Some(own.iter().cloned().collect::<Option<Vec<_>>>()?.concat())
+        };
+        texts.iter().map(whole).collect()
+    }
+}
+
+impl Outcome {
+    fn into_bytes(outcome: Option<Self>) -> Option<Arc<[u8]>> {
+        if let Self::Got(Item::Bytes(bytes)) = outcome? { Some(bytes) } else { None }
+    }
+}

@@ -1,0 +1,156 @@
+//! Finding the pages that can hold a match.
+
+use crate::{
+    Discovery, Routing, Trace, View,
+    cache::Item,
+    fetch::{Outcome, Wanted},
+    lock,
+};
+use gridlore_model::{
+    Expr, Shape, SiteName, codec,
+    shape::Shapes,
+    summary::{Numbers, Probe},
+    text::some_of,
+};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeSet, sync::Arc};
+
+const PAGE_FORMAT: u8 = 1;
+
+#[derive(Debug, Default)]
+pub struct Page {
+    pub shapes: Vec<Shape>,
+    /// For each shape. A scan of these is far quicker than one that follows the shapes' pointers.
+    numbers: Vec<Numbers>,
+}
+
+impl Page {
+    pub(crate) fn encode(shapes: &Shapes) -> Vec<u8> {
+        codec::encode(PAGE_FORMAT, shapes)
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        codec::decode(PAGE_FORMAT, bytes).ok().map(|Shapes(shapes)| Self {
+            numbers: shapes.iter().map(Numbers::of).collect(),
+            shapes,
+        })
+    }
+
+    /// About how much memory it takes.
+    pub(crate) fn size(&self) -> usize {
+        let size = |shape: &Shape| {
+            size_of::<(Shape, Numbers)>()
+                + size_of_val(&shape.parts[..])
+                + size_of_val(&shape.names[..])
+                + 32
+        };
+        let things = self
+            .shapes
+            .iter()
+            .flat_map(|shape| shape.parts.iter().map(|part| &part.thing).chain([&shape.thing]));
+        let things: std::collections::HashMap<_, _> =
+            things.map(|thing| (Arc::as_ptr(thing), thing)).collect();
+        let entries = things
+            .values()
+            .map(|thing| 2 + thing.classes.len() + thing.values.len() + 2 * thing.reasons.len());
+        self.shapes.iter().map(size).sum::<usize>() + entries.sum::<usize>() * 56
+    }
+}
+
+/// How much of the federation an answer covers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Coverage {
+    /// The members that have no machines on offer: they are down, or out of everyone's reach.
+    pub absent: Vec<SiteName>,
+    /// Why the answer may lack machines that are on offer. With none, it is complete.
+    pub gaps: Vec<String>,
+}
+
+impl Coverage {
+    pub fn of(view: &View) -> Self {
+        Self { absent: view.absent.clone(), gaps: Vec::from_iter(view.doubt.clone()) }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.gaps.is_empty()
+    }
+
+    pub fn miss<'a>(&mut self, what: &str, sites: impl IntoIterator<Item = &'a SiteName>) {
+        let sites: BTreeSet<&SiteName> = sites.into_iter().collect();
+        if !sites.is_empty() {
+            self.gaps.push(format!("no holder of {what} of {} answered", some_of(sites, 8)));
+        }
+    }
+}
+
+pub struct Found {
+    pub view: Arc<View>,
+    /// Every page with a machine for which the filter is true or unknown, and maybe others.
+    pub pages: Vec<(SiteName, Arc<Page>)>,
+    pub coverage: Coverage,
+    probe: Probe,
+}
+
+impl Found {
+    /// The shapes that their numbers alone do not rule out.
+    pub fn candidates(&self) -> impl Iterator<Item = (&SiteName, &Shape)> {
+        let limits = self.probe.limits();
+        self.pages.iter().flat_map(move |(site, page)| {
+            let within = page
+                .numbers
+                .iter()
+                .zip(&page.shapes)
+                .filter(move |(numbers, _)| limits.admit(numbers));
+            within.map(move |(_, shape)| (site, shape))
+        })
+    }
+
+    pub fn shapes(&self) -> impl Iterator<Item = (&SiteName, &Shape)> {
+        self.pages
+            .iter()
+            .flat_map(|(site, page)| page.shapes.iter().map(move |shape| (site, shape)))
+    }
+}
+
+impl<R: Routing> Discovery<R> {
+    pub async fn find(self: &Arc<Self>, filter: &Expr, trace: &mut Trace) -> Found {
+        // A peer's first query has the holders filter. One that is asked again keeps whole pages.
+        let keeps_pages =
+            self.settings.cache_bytes > 0 && (lock(&self.views).is_warm() || *filter == Expr::TRUE);
+        let probe = Probe::new(filter);
+        let mut view = self.view(trace).await;
+        let mut retries = 2;
+        loop {
+            let listed = view
+                .sites()
+                .flat_map(|record| record.pages.iter().map(move |page| (&record.site, page)));
+            let needed: Vec<_> = listed
+                .filter(|(site, page)| page.summary.may_match(site, &probe))
+                .map(|(site, page)| (site, &page.blob))
+                .collect();
+            let outcomes = self
+                .fetch(&needed, Wanted::Pages(Some(filter).filter(|_| !keeps_pages)), trace)
+                .await;
+            let (mut pages, mut missed) = (Vec::with_capacity(needed.len()), Vec::new());
+            for ((site, _), outcome) in needed.iter().zip(outcomes) {
+                match outcome {
+                    Some(Outcome::Got(Item::Page(page))) => pages.push(((*site).clone(), page)),
+                    Some(_) => {}
+                    None => missed.push(*site),
+                }
+            }
+            // Pages also go missing when their site has just replaced them.
+            if !missed.is_empty() && retries > 0 {
+                let newer = self.view(trace).await;
+                let stamp = |view: &View, site| view.site(site).map(|record| record.stamp);
+                if missed.iter().any(|site| stamp(&newer, site) != stamp(&view, site)) {
+                    (view, retries) = (newer, retries - 1);
+                    continue;
+                }
+            }
+            let mut coverage = Coverage::of(&view);
+            coverage.miss("some machines", missed);
+            return Found { view, pages, coverage, probe };
+        }
+    }
+}

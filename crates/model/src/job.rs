@@ -1,0 +1,163 @@
+//! What the scheduler, the executor and the interfaces say about jobs.
+
+use crate::{
+    Expr, Op, SiteName, Test, UserName, Value,
+    explain::Clause,
+    term::gl,
+    units::{Quantity, format_duration, format_size},
+};
+use serde::{Deserialize, Serialize};
+use std::{fmt, time::Duration};
+
+pub const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(3600);
+pub const MAX_TIME_LIMIT: Duration = Duration::from_secs(366 * 86_400);
+/// The most that a job's command and environment may hold.
+pub const MAX_LAUNCH_BYTES: usize = 1 << 20;
+/// How long a job has between SIGTERM and SIGKILL. Calendars allow for it.
+pub const GRACE: Duration = Duration::from_secs(3);
+
+/// Written `lyon-12`: the twelfth job submitted at lyon.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct JobId {
+    pub home: SiteName,
+    pub number: u64,
+}
+
+impl JobId {
+    /// Reads an id, or a bare number as one of `home`'s.
+    pub fn parse(text: &str, home: &SiteName) -> Option<Self> {
+        let (site, number) = text.trim().rsplit_once('-').unwrap_or((home.as_str(), text.trim()));
+        Some(Self { home: site.parse().ok()?, number: number.parse().ok()? })
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.home, self.number)
+    }
+}
+
+/// One grant of a job. It is started at most once, anywhere.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Attempt {
+    pub job: JobId,
+    pub number: u32,
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.job, self.number)
+    }
+}
+
+/// What a job needs of one machine. What is `None` is its share of the machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Resources {
+    pub cores: Option<u32>,
+    pub memory: Option<u64>,
+    pub gpus: u32,
+}
+
+impl Resources {
+    /// The conditions that a machine must meet to have these.
+    pub fn clauses(&self) -> Vec<Clause> {
+        let at_least = |property, amount| Expr::compare(property, Op::Ge, Value::Number(amount));
+        let gpus = (self.gpus > 0).then(|| {
+            Clause::plain(
+                format!("--gpus {}", self.gpus),
+                Expr::Test(Test::Gpus(Op::Ge, self.gpus)),
+            )
+        });
+        // Any machine has one core, whether or not its site says so.
+        let cores = self.cores.filter(|cores| *cores > 1).map(|cores| {
+            Clause::plain(format!("--cores {cores}"), at_least(gl::CORES, cores.into()))
+        });
+        let memory = self.memory.map(|bytes| Clause {
+            quantity: Some(Quantity::Size),
+            ..Clause::plain(
+                format!("--memory {}", format_size(bytes)),
+                at_least(gl::MEMORY, bytes as f64),
+            )
+        });
+        [gpus, cores, memory].into_iter().flatten().collect()
+    }
+}
+
+/// What a site needs to know of a job to find it room.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ask {
+    pub user: UserName,
+    /// The user's condition, joined with [`Resources::clauses`].
+    pub filter: Expr,
+    pub resources: Resources,
+    pub limit: Duration,
+}
+
+/// What to run. Only the site that is granted the job sees it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub command: Vec<String>,
+    pub environment: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(i32),
+    Signalled(i32),
+    TimeLimit(Duration),
+    OutOfMemory(u64),
+    Cancelled,
+    /// The command could not be run. `code` is what a shell would give.
+    NotStarted {
+        code: i32,
+        cause: String,
+    },
+    /// What became of it is not known.
+    Lost(String),
+}
+
+impl Ending {
+    pub fn state(&self) -> &'static str {
+        match self {
+            Self::Exited(0) => "succeeded",
+            Self::Cancelled => "cancelled",
+            Self::Lost(_) => "lost",
+            _ => "failed",
+        }
+    }
+
+    /// The status that a shell would report, with `timeout`'s for the time limit.
+    pub fn exit_code(&self) -> Option<i32> {
+        match self {
+            Self::Exited(code) | Self::NotStarted { code, .. } => Some(*code),
+            Self::Signalled(signal) => Some(signal.saturating_add(128)),
+            Self::TimeLimit(_) => Some(124),
+            Self::OutOfMemory(_) => Some(137),
+            Self::Cancelled | Self::Lost(_) => None,
+        }
+    }
+
+    pub fn reason(&self) -> Option<String> {
+        Some(match self {
+            Self::Exited(0) => return None,
+            Self::Exited(code) => format!("it exited with status {code}"),
+            Self::Signalled(signal) => format!("it was killed by signal {signal}"),
+            Self::TimeLimit(limit) => format!(
+                "it was stopped at its time limit of {}; --time sets that",
+                format_duration(*limit)
+            ),
+            Self::OutOfMemory(limit) => format!(
+                "it was stopped at its memory limit of {}; --memory sets that",
+                format_size(*limit)
+            ),
+            Self::Cancelled => "it was cancelled".into(),
+            Self::NotStarted { cause, .. } | Self::Lost(cause) => cause.clone(),
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}

@@ -1,0 +1,321 @@
+//! What can be asked of a site, and what it answers. Each request type names its reply.
+
+use gridlore_discovery::{Coverage, Stamp, TraceStep};
+use gridlore_formats::{Problem, Source};
+use gridlore_knowledge::{sparql::Form, terms::Entry};
+use gridlore_model::{
+    SiteName, UserName,
+    explain::Explanation,
+    fit::Degree,
+    job::{Ending, JobId, Launch, Resources},
+    policy::Guests,
+    shape::Shapes,
+    why::Chain,
+};
+use gridlore_scheduler::Placement;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use smol_str::SmolStr;
+use std::time::{Duration, SystemTime};
+
+/// The version of what is said over the site's socket.
+pub const FORMAT: u8 = 1;
+
+pub trait Call: Into<Request> {
+    type Reply: Serialize + DeserializeOwned;
+}
+
+macro_rules! calls {
+    ($($request:ident => $reply:ty,)*) => {
+        #[derive(Serialize, Deserialize)]
+        pub enum Request { $($request($request),)* }
+
+        $(impl Call for $request { type Reply = $reply; }
+        impl From<$request> for Request {
+            fn from(request: $request) -> Self { Self::$request(request) }
+        })*
+    };
+}
+
+calls! {
+    GetInfo => Info,
+    Settle => Info,
+    Impair => (),
+    Invite => String,
+    SetGuests => Vec<Guests>,
+    Load => Loaded,
+    Unload => Loaded,
+    Find => Answer,
+    FindGroups => GroupsAnswer,
+    Terms => TermsAnswer,
+    Sparql => SparqlAnswer,
+    Submit => Submitted,
+    ListJobs => Vec<JobStatus>,
+    GetJob => JobStatus,
+    Attach => (),
+    Cancel => JobStatus,
+    ReadOutput => Output,
+}
+
+impl Request {
+    /// Whether only the account that owns the site, or root, may ask it.
+    pub fn is_for_admins(&self) -> bool {
+        matches!(
+            self,
+            Self::Settle(_)
+                | Self::Impair(_)
+                | Self::Invite(_)
+                | Self::SetGuests(_)
+                | Self::Load(_)
+                | Self::Unload(_)
+        )
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GetInfo;
+
+/// Waits a moment for the site to derive and publish all that is outstanding.
+#[derive(Serialize, Deserialize)]
+pub struct Settle;
+
+/// In a testnet, delays this site's messages to some others, or with `None` loses them.
+#[derive(Serialize, Deserialize)]
+pub struct Impair(pub Vec<(SiteName, Option<Duration>)>);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Info {
+    pub name: SiteName,
+    pub federation: String,
+    pub addresses: Vec<String>,
+    pub http: Option<String>,
+    pub members: Vec<SiteName>,
+    pub connected: usize,
+    pub machines: u64,
+    /// Each source, or folder of sources, and how many files it has.
+    pub sources: Vec<(String, usize)>,
+    pub guests: Vec<Guests>,
+    pub confinement: Result<(), String>,
+    pub running_jobs: usize,
+    pub stored_bytes: u64,
+    pub sent_bytes: u64,
+    pub stamp: Stamp,
+    pub published: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Invite {
+    pub name: SiteName,
+    pub valid_for: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SetGuests {
+    pub allow: Vec<Guests>,
+    pub deny: Vec<Guests>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Load(pub Vec<Source>);
+
+/// Names a source, or a folder that sources were found in.
+#[derive(Serialize, Deserialize)]
+pub struct Unload(pub String);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Loaded {
+    pub added: usize,
+    /// The sources that were replaced or removed.
+    pub dropped: Vec<String>,
+    /// The site's machines now.
+    pub machines: u64,
+    pub warnings: Vec<Problem>,
+    /// False if the peer is not running.
+    pub published: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Find {
+    pub condition: String,
+    pub limit: Option<u64>,
+    pub why: bool,
+    pub trace: bool,
+}
+
+/// Shapes, with what is said of each.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Matches {
+    pub shapes: Shapes,
+    pub about: Vec<Match>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Match {
+    pub site: SiteName,
+    pub degree: Option<Degree>,
+    pub why: Vec<Chain>,
+}
+
+impl Matches {
+    pub fn iter(&self) -> impl Iterator<Item = (&Match, &gridlore_model::Shape)> {
+        self.about.iter().zip(&self.shapes.0)
+    }
+
+    pub fn push(&mut self, about: Match, shape: gridlore_model::Shape) {
+        self.about.push(about);
+        self.shapes.0.push(shape);
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Answer {
+    pub coverage: Coverage,
+    pub total: u64,
+    pub peers_asked: usize,
+    /// Best fit first.
+    pub matches: Matches,
+    pub unknown: Vec<Unknown>,
+    /// Given when nothing matches.
+    pub explanation: Option<Explanation>,
+    pub trace: Option<Vec<TraceStep>>,
+}
+
+/// Machines that are left out only because their sites do not state what a clause asks.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Unknown {
+    pub clause: String,
+    pub machines: u64,
+    pub examples: Vec<(SiteName, SmolStr)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FindGroups {
+    pub request: Source,
+    pub within: Duration,
+    pub trace: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GroupsAnswer {
+    pub coverage: Coverage,
+    pub peers_asked: usize,
+    /// Empty unless all were found.
+    pub groups: Vec<(String, Matches)>,
+    pub reason: Option<String>,
+    pub explanation: Option<Explanation>,
+    pub trace: Option<Vec<TraceStep>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Terms(pub String);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TermsAnswer {
+    pub coverage: Coverage,
+    pub entries: Vec<Entry>,
+    /// Whether the text named these terms, rather than being found in them.
+    pub named: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sparql {
+    pub query: String,
+    pub local: bool,
+    pub within: Duration,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SparqlAnswer {
+    pub coverage: Coverage,
+    /// The sites whose descriptions were fetched.
+    pub read: Vec<SiteName>,
+    pub form: Form,
+    #[serde(with = "serde_bytes")]
+    pub body: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Submit {
+    pub condition: Option<String>,
+    pub resources: Resources,
+    pub limit: Duration,
+    pub launch: Launch,
+    /// Whether the job is cancelled when this connection closes.
+    pub attached: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Submitted {
+    pub id: JobId,
+    pub notes: Vec<String>,
+}
+
+/// The caller's newest jobs, and all of them that have not ended. An admin sees everyone's.
+#[derive(Serialize, Deserialize)]
+pub struct ListJobs {
+    pub most_ended: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GetJob {
+    pub id: String,
+    /// Waits a few seconds for the job to end.
+    pub wait: bool,
+}
+
+/// Has the job cancelled when this connection closes.
+#[derive(Serialize, Deserialize)]
+pub struct Attach(pub String);
+
+#[derive(Serialize, Deserialize)]
+pub struct Cancel(pub String);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobStatus {
+    pub id: JobId,
+    pub user: UserName,
+    pub command: Vec<String>,
+    pub condition: String,
+    pub resources: Resources,
+    pub limit: Duration,
+    pub site: Option<SiteName>,
+    pub placement: Option<Placement>,
+    pub submitted: SystemTime,
+    pub expected_start: Option<SystemTime>,
+    pub started: Option<SystemTime>,
+    pub ended: Option<(SystemTime, Ending)>,
+    pub reason: Option<String>,
+}
+
+impl JobStatus {
+    pub fn ending(&self) -> Option<&Ending> {
+        self.ended.as_ref().map(|(_, ending)| ending)
+    }
+
+    pub fn state(&self) -> &'static str {
+        self.ending()
+            .map_or(if self.started.is_some() { "running" } else { "queued" }, Ending::state)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ReadOutput {
+    pub id: String,
+    /// Where to go on in standard output and standard error.
+    pub offsets: [u64; 2],
+    /// Waits a moment for more, if there is none yet.
+    pub follow: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Chunk {
+    pub streams: [serde_bytes::ByteBuf; 2],
+    /// Whether the job has ended, and nothing follows.
+    pub last: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Output {
+    pub status: JobStatus,
+    /// Or why the site that has it cannot give it now.
+    pub chunk: Result<Chunk, String>,
+}

@@ -1,0 +1,185 @@
+//! The site's Unix socket. The kernel tells who is calling, and the peer never opens a path for them.
+
+use crate::{
+    Context, Error, Folder, Peer, Result,
+    api::{self, FORMAT, Request},
+    folder::SOCKET,
+    site::encode_reply,
+};
+use gridlore_executor::with_socket_path;
+use gridlore_model::{UserName, codec};
+use gridlore_scheduler::Event;
+use serde::de::DeserializeOwned;
+use smol_str::SmolStr;
+use std::{fs, io, os::unix::fs::PermissionsExt, sync::Arc};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    net::{UnixListener, UnixStream},
+    sync::Semaphore,
+};
+
+const MAX_ADMIN_REQUEST_BYTES: usize = gridlore_formats::MAX_SOURCE_BYTES + (32 << 20);
+const MAX_USER_REQUEST_BYTES: usize = 4 << 20;
+/// Connections of accounts other than the site's own. Further ones are closed.
+const MAX_USER_CONNECTIONS: usize = 4096;
+
+#[derive(Clone)]
+pub struct Caller {
+    pub account: SmolStr,
+    /// Whether it is root, or the account that runs the peer.
+    pub is_admin: bool,
+}
+
+impl Caller {
+    pub fn may_see(&self, owner: &UserName) -> bool {
+        self.is_admin || owner.account == self.account
+    }
+}
+
+pub fn account_name(uid: u32) -> SmolStr {
+    let user = nix::unistd::User::from_uid(uid.into()).ok().flatten();
+    user.map_or_else(|| format!("uid{uid}"), |user| user.name).into()
+}
+
+pub async fn read_frame<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    format: u8,
+    limit: usize,
+) -> io::Result<T> {
+    let mut header = [0; 4];
+    stream.read_exact(&mut header).await?;
+    let mut body = vec![0; codec::frame_length(header, limit)?];
+    stream.read_exact(&mut body).await?;
+    Ok(codec::decode(format, &body)?)
+}
+
+pub fn listen(folder: &Folder) -> Result<UnixListener> {
+    let path = folder.path().join(SOCKET);
+    let _ = fs::remove_file(&path);
+    let listener = with_socket_path(folder.path(), SOCKET, UnixListener::bind);
+    let opened = listener.and_then(|listener| {
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o666)).map(|()| listener)
+    });
+    opened.doing(format_args!("listen on {}", path.display()))
+}
+
+impl Peer {
+    pub(crate) async fn serve_socket(self: Arc<Self>, listener: UnixListener) -> Result<()> {
+        let (seats, own) =
+            (Arc::new(Semaphore::new(MAX_USER_CONNECTIONS)), rustix::process::geteuid().as_raw());
+        let own_account = account_name(own);
+        let mut connections = tokio::task::JoinSet::new();
+        loop {
+            while connections.try_join_next().is_some() {}
+            let Ok((uid, stream)) = listener
+                .accept()
+                .await
+                .and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream)))
+            else {
+                tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                continue;
+            };
+            let is_admin = uid == own || uid == 0;
+            let Ok(seat) = (!is_admin).then(|| seats.clone().try_acquire_owned()).transpose()
+            else {
+                continue;
+            };
+            let (peer, own_account) = (self.clone(), own_account.clone());
+            connections.spawn(async move {
+                let account = if uid == own {
+                    own_account
+                } else {
+                    tokio::task::block_in_place(|| account_name(uid))
+                };
+                let mut attached = Vec::new();
+                let _ = peer.converse(stream, &Caller { account, is_admin }, &mut attached).await;
+                // Not reached when the peer stops, which must cancel nothing.
+                for job in attached {
+                    peer.scheduling.handle(Event::Cancel(job)).await;
+                }
+                drop(seat);
+            });
+        }
+    }
+
+    async fn converse(
+        self: &Arc<Self>,
+        mut stream: UnixStream,
+        caller: &Caller,
+        attached: &mut Vec<u64>,
+    ) -> io::Result<()> {
+        let limit = if caller.is_admin { MAX_ADMIN_REQUEST_BYTES } else { MAX_USER_REQUEST_BYTES };
+        loop {
+            let request: Request = match read_frame(&mut stream, FORMAT, limit).await {
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    let error = Error::failed(format!(
+                        "the peer cannot read this command's request, so it may be of another version: {error}"
+                    ));
+                    return stream.write_all(&encode_reply::<api::Attach>(Err(error))).await;
+                }
+                request => request?,
+            };
+            // A change is finished even if its caller leaves. Anything else is dropped then.
+            let must_finish = request.is_for_admins() || matches!(request, Request::Submit(_));
+            let mut byte = [0];
+            let reply = tokio::select! {
+                reply = self.answer(caller, request, attached) => reply,
+                _ = stream.read(&mut byte), if !must_finish => return Ok(()),
+            };
+            stream.write_all(&reply).await?;
+        }
+    }
+
+    async fn answer(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: Request,
+        attached: &mut Vec<u64>,
+    ) -> Vec<u8> {
+        if request.is_for_admins() && !caller.is_admin {
+            return encode_reply::<api::Attach>(Err(Error::failed(
+                "only the account that runs this site, or root, may do that",
+            )));
+        }
+        match request {
+            Request::GetInfo(_) => encode_reply::<api::GetInfo>(Ok(self.info().await)),
+            Request::Settle(_) => encode_reply::<api::Settle>(Ok(self.settle().await)),
+            Request::Impair(impair) => encode_reply::<api::Impair>(self.impair(&impair)),
+            Request::Invite(invite) => encode_reply::<api::Invite>(self.invite(&invite).await),
+            Request::SetGuests(change) => {
+                encode_reply::<api::SetGuests>(self.set_guests(change).await)
+            }
+            Request::Load(load) => {
+                encode_reply::<api::Load>(self.change_knowledge(load.into()).await)
+            }
+            Request::Unload(unload) => {
+                encode_reply::<api::Unload>(self.change_knowledge(unload.into()).await)
+            }
+            Request::Find(find) => encode_reply::<api::Find>(self.find(find).await),
+            Request::FindGroups(find) => {
+                encode_reply::<api::FindGroups>(self.find_groups(find).await)
+            }
+            Request::Terms(terms) => encode_reply::<api::Terms>(self.terms(terms).await),
+            Request::Sparql(query) => encode_reply::<api::Sparql>(self.sparql(query).await),
+            Request::Submit(submit) => {
+                let is_attached = submit.attached;
+                let submitted = self.submit(caller, submit).await;
+                attached.extend(submitted.iter().filter(|_| is_attached).map(|job| job.id.number));
+                encode_reply::<api::Submit>(submitted)
+            }
+            Request::Attach(api::Attach(id)) => encode_reply::<api::Attach>(
+                self.job_number(caller, &id).await.map(|number| attached.push(number)),
+            ),
+            Request::ListJobs(list) => {
+                encode_reply::<api::ListJobs>(self.list_jobs(caller, list).await)
+            }
+            Request::GetJob(get) => encode_reply::<api::GetJob>(self.get_job(caller, get).await),
+            Request::Cancel(cancel) => {
+                encode_reply::<api::Cancel>(self.cancel(caller, cancel).await)
+            }
+            Request::ReadOutput(read) => {
+                encode_reply::<api::ReadOutput>(self.read_output(caller, read).await)
+            }
+        }
+    }
+}

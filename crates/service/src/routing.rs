@@ -1,0 +1,148 @@
+//! What peers say to each other, and discovery's view of the network.
+
+use crate::{Peer, api::Chunk};
+use gridlore_discovery::{Failure, Ring, Routing};
+use gridlore_model::{SiteName, codec, job::Attempt};
+use gridlore_network::{Inbound, Network};
+use gridlore_scheduler::{Event, Message};
+use gridlore_trust::Roster;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::{sync::Arc, time::Duration};
+use tokio::sync::{mpsc, watch};
+
+const WIRE_FORMAT: u8 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub enum PeerRequest {
+    Discovery(gridlore_discovery::Request),
+    Scheduling(Vec<Message>),
+    /// Only the job's home may ask. The reply is a `Result<Chunk, String>`.
+    Output {
+        attempt: Attempt,
+        offsets: [u64; 2],
+        follow: bool,
+    },
+}
+
+pub async fn call<T: DeserializeOwned>(
+    network: &Network,
+    to: &SiteName,
+    request: &PeerRequest,
+    within: Duration,
+) -> Result<T, gridlore_network::Failure> {
+    let reply = network.call(to, codec::encode(WIRE_FORMAT, request), within).await?;
+    codec::decode(WIRE_FORMAT, &reply).map_err(|_| gridlore_network::Failure::Silent)
+}
+
+pub struct Router {
+    network: Network,
+    ring: watch::Receiver<Arc<Ring>>,
+    /// The digest of the roster that `ring` was made from.
+    current: watch::Receiver<u64>,
+}
+
+fn ring_of(roster: &Roster, old: &Ring) -> Arc<Ring> {
+    Arc::new(Ring::new(roster.members().map(|member| {
+        gridlore_discovery::Peer {
+            name: member.name().clone(),
+            key: *member.key(),
+            position: old
+                .get(member.name())
+                .filter(|known| known.key == *member.key())
+                .map_or_else(|| gridlore_network::position(member.key()), |known| known.position),
+            generation: member.generation(),
+            holds: true,
+        }
+    })))
+}
+
+impl Router {
+    pub fn new(network: Network) -> Self {
+        let mut rosters = network.roster();
+        let first = rosters.borrow_and_update().clone();
+        let ((rings, ring), (digests, current)) =
+            (watch::channel(ring_of(&first, &Ring::default())), watch::channel(first.digest()));
+        tokio::spawn(async move {
+            while rosters.changed().await.is_ok() {
+                let (roster, old) = (rosters.borrow_and_update().clone(), rings.borrow().clone());
+                rings.send_replace(ring_of(&roster, &old));
+                digests.send_replace(roster.digest());
+            }
+        });
+        Self { network, ring, current }
+    }
+
+    /// Waits until the ring has all that the roster has.
+    pub async fn catch_up(&self) {
+        let _ = self
+            .current
+            .clone()
+            .wait_for(|digest| *digest == self.network.roster().borrow().digest())
+            .await;
+    }
+}
+
+impl Routing for Router {
+    fn ring(&self) -> &watch::Receiver<Arc<Ring>> {
+        &self.ring
+    }
+
+    async fn call(
+        &self,
+        to: &SiteName,
+        request: gridlore_discovery::Request,
+        within: Duration,
+    ) -> Result<gridlore_discovery::Reply, Failure> {
+        call(&self.network, to, &PeerRequest::Discovery(request), within).await.map_err(|failure| {
+            match failure {
+                gridlore_network::Failure::Down => Failure::Down,
+                gridlore_network::Failure::Silent => Failure::Silent,
+            }
+        })
+    }
+
+    async fn meet(&self, peer: &SiteName) {
+        let _ = self.network.meet(peer).await;
+        self.catch_up().await;
+    }
+}
+
+impl Peer {
+    pub(crate) async fn serve_peers(self: Arc<Self>, mut requests: mpsc::Receiver<Inbound>) {
+        while let Some(Inbound { from, body, reply }) = requests.recv().await {
+            let peer = self.clone();
+            tokio::spawn(async move {
+                let answer = match codec::decode(WIRE_FORMAT, &body) {
+                    Ok(PeerRequest::Discovery(request)) => {
+                        peer.discovery.routing().catch_up().await;
+                        codec::encode(WIRE_FORMAT, &peer.discovery.serve(&from, request).await)
+                    }
+                    Ok(PeerRequest::Scheduling(messages)) => {
+                        let events = messages
+                            .into_iter()
+                            .map(move |message| Event::Message(from.clone(), message));
+                        peer.scheduling
+                            .with(|scheduler, now, step| {
+                                events.for_each(|event| scheduler.handle(now, event, step))
+                            })
+                            .await;
+                        codec::encode(WIRE_FORMAT, &())
+                    }
+                    Ok(PeerRequest::Output { attempt, offsets, follow })
+                        if attempt.job.home == from =>
+                    {
+                        codec::encode::<Result<Chunk, String>>(
+                            WIRE_FORMAT,
+                            &peer.executor.read(&attempt, offsets, follow).await,
+                        )
+                    }
+                    Ok(_) => return,
+                    Err(error) => {
+                        return tracing::warn!("a request from {from} is ignored: {error}");
+                    }
+                };
+                let _ = reply.send(answer);
+            });
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! `site.toml`.
+
+use crate::{Context, Error, Folder, Result};
+use gridlore_formats::{Problem, Source};
+use gridlore_model::{
+    policy::Guests,
+    units::{parse_duration, parse_size},
+};
+use serde::{Deserialize, Deserializer, de::Error as _};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use toml_edit::{DocumentMut, Item};
+
+const VERSION: u32 = 1;
+
+const TEMPLATE: &str = r#"# This site's settings. The peer reads them when it starts. Commented lines show the defaults.
+version = 1
+
+[network]
+# Without `listen`, the peer takes port 7468 on every address, or the next free one, and keeps it.
+# listen = "[::]:7468"
+# What other sites should dial. Without it they get this host's own addresses.
+# advertise = ["peer.example.org:7468"]
+
+[jobs]
+# Whose jobs run here besides this site's: "SITE", "USER@SITE" or "*". `gridlore allow` edits this.
+guests = []
+# Whether guests' jobs share this host's network. Otherwise they have none.
+# guest_network = false
+# Folders that all jobs may read and write.
+# shares = []
+"#;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(deserialize_with = "version")]
+    pub version: (),
+    pub network: Network,
+    pub jobs: Jobs,
+    pub discovery: Discovery,
+    pub http: Http,
+    pub sparql: Sparql,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Network {
+    pub listen: Option<SocketAddr>,
+    #[serde(deserialize_with = "addresses")]
+    pub advertise: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Jobs {
+    pub guests: Vec<Guests>,
+    pub guest_network: bool,
+    #[serde(deserialize_with = "folders")]
+    pub shares: Vec<PathBuf>,
+    /// For testnets: this host runs the jobs of every described machine, and trusts all members.
+    pub stand_in: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Discovery {
+    #[serde(deserialize_with = "replicas")]
+    replicas: Option<usize>,
+    #[serde(deserialize_with = "lease")]
+    lease: Option<Duration>,
+    #[serde(deserialize_with = "size")]
+    cache: Option<u64>,
+    #[serde(deserialize_with = "size")]
+    store: Option<u64>,
+    #[serde(deserialize_with = "size")]
+    shard: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Http {
+    #[serde(deserialize_with = "loopback")]
+    pub listen: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sparql {
+    #[serde(deserialize_with = "size")]
+    pub memory: Option<u64>,
+}
+
+fn checked<'de, D: Deserializer<'de>, T: Deserialize<'de>, U>(
+    input: D,
+    check: impl FnOnce(T) -> Result<U, String>,
+) -> Result<U, D::Error> {
+    check(T::deserialize(input)?).map_err(D::Error::custom)
+}
+
+fn version<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
+    checked(input, |found: u32| {
+        if found == VERSION {
+            Ok(())
+        } else {
+            Err(format!("this gridlore reads settings of version {VERSION}"))
+        }
+    })
+}
+
+/// Checks a `host:port` for other sites to dial.
+pub fn check_address(address: &str) -> Result<String, String> {
+    let is_host = |host: &str| {
+        (1..254).contains(&host.len())
+            && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+    };
+    let is_named = address.rsplit_once(':').is_some_and(|(host, port)| {
+        is_host(host) && port.parse::<u16>().is_ok_and(|port| port > 0)
+    });
+    match address.parse::<SocketAddr>() {
+        Ok(socket) if socket.ip().is_unspecified() || socket.port() == 0 => {
+            Err(format!("nobody can dial {address}"))
+        }
+        Err(_) if !is_named => {
+            Err(format!("{address:?} is not HOST:PORT, such as peer.example.org:7468"))
+        }
+        _ => Ok(address.into()),
+    }
+}
+
+fn addresses<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    checked(input, |all: Vec<String>| match all.len() {
+        ..=gridlore_trust::MAX_ADDRESSES => {
+            all.iter().map(|address| check_address(address)).collect()
+        }
+        _ => Err(format!("there may be at most {} addresses", gridlore_trust::MAX_ADDRESSES)),
+    })
+}
+
+fn folders<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+    let real = |path: &PathBuf| {
+        path.canonicalize()
+            .ok()
+            .filter(|real| path.is_absolute() && real.is_dir() && real.parent().is_some())
+    };
+    checked(input, |all: Vec<PathBuf>| {
+        all.iter()
+            .map(|path| {
+                real(path).ok_or(format!("{path:?} is not the full path of a folder to share"))
+            })
+            .collect()
+    })
+}
+
+fn replicas<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
+    checked(input, |count: usize| {
+        if (1..=32).contains(&count) {
+            Ok(Some(count))
+        } else {
+            Err("there may be 1 to 32 replicas".into())
+        }
+    })
+}
+
+fn lease<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    checked(input, |text: String| {
+        match parse_duration(&text).map_err(|error| error.to_string())? {
+            lease if (1..=3600).contains(&lease.as_secs()) => Ok(Some(lease)),
+            _ => Err("a lease lasts from 1s to 1h".into()),
+        }
+    })
+}
+
+fn size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    checked(input, |value: toml::Value| {
+        parse_size(&value.as_str().map_or(value.to_string(), Into::into))
+            .map(Some)
+            .map_err(|error| error.to_string())
+    })
+}
+
+fn loopback<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D::Error> {
+    checked(input, |address: SocketAddr| match address.ip().is_loopback() {
+        true => Ok(Some(address)),
+        false => {
+            Err("HTTP has no TLS, so it listens only on loopback, such as 127.0.0.1:7469".into())
+        }
+    })
+}
+
+impl Discovery {
+    pub fn resolved(&self) -> gridlore_discovery::Settings {
+        let usual = gridlore_discovery::Settings::default();
+        let bytes = |set: Option<u64>, usual: usize| set.map_or(usual, |bytes| bytes as usize);
+        gridlore_discovery::Settings {
+            replicas: self.replicas.unwrap_or(usual.replicas),
+            lease: self.lease.unwrap_or(usual.lease),
+            cache_bytes: bytes(self.cache, usual.cache_bytes),
+            store_bytes: bytes(self.store, usual.store_bytes),
+            shard_bytes: bytes(self.shard, usual.shard_bytes),
+        }
+    }
+}
+
+impl Settings {
+    pub fn parse(file: &str, text: &str) -> Result<Self> {
+        toml::from_str(text).map_err(|error: toml::de::Error| {
+            let line =
+                error.span().map_or(0, |span| text[..span.start].matches('\n').count() as u32 + 1);
+            Problem::new(file, line, error.message()).into()
+        })
+    }
+
+    pub fn read(folder: &Folder) -> Result<Self> {
+        Self::parse(&folder.settings_file().to_string_lossy(), &text(folder)?)
+    }
+}
+
+fn text(folder: &Folder) -> Result<String> {
+    let path = folder.settings_file();
+    match std::fs::read(&path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(TEMPLATE.into()),
+        bytes => Ok(Source::new(
+            &path.to_string_lossy(),
+            bytes.doing(format_args!("read {}", path.display()))?,
+        )
+        .text()?
+        .into_owned()),
+    }
+}
+
+/// Lays the settings in `overrides` over those in `base`, whose comments stay. Both are TOML.
+pub fn merged(base: &str, overrides: &str) -> Result<String> {
+    let mut document: DocumentMut = base.parse().map_err(Error::bad_input)?;
+    let overrides: DocumentMut = overrides.parse().map_err(Error::bad_input)?;
+    for (section, item) in overrides.iter() {
+        for (key, value) in item.as_table_like().into_iter().flat_map(|table| table.iter()) {
+            document.entry(section).or_insert(Item::Table(Default::default()))[key] = value.clone();
+        }
+    }
+    Ok(document.to_string())
+}
+
+/// Lays `overrides` over the site's settings.
+pub fn change(folder: &Folder, overrides: &str) -> Result<Settings> {
+    let (file, current) = (folder.settings_file(), text(folder)?);
+    Settings::parse(&file.to_string_lossy(), &current)?;
+    let changed = merged(&current, overrides)?;
+    let settings = Settings::parse(&file.to_string_lossy(), &changed)?;
+    folder.write(&file, changed.as_bytes()).map(|()| settings)
+}
+/// One setting, as TOML for [`change`].
+pub fn one(section: &str, key: &str, value: impl Into<toml::Value>) -> String {
+    format!("{section}.{key} = {}\n", value.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_setting_is_named_with_its_line() {
+        for (text, said) in [
+            ("[jobs]\nguest = []", "site.toml:2: unknown field `guest`"),
+            ("\n[discovery]\ncache = 512", "site.toml:3: `512` has no unit"),
+            ("[http]\nlisten = \"0.0.0.0:80\"", "site.toml:2: HTTP has no TLS"),
+            ("[network]\nadvertise = [\"host\"]", "site.toml:2: \"host\" is not HOST:PORT"),
+            ("version = 2", "site.toml:1: this gridlore reads settings of version 1"),
+        ] {
+            let message = Settings::parse("site.toml", text).unwrap_err().message;
+            assert!(message.starts_with(said), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_change_keeps_the_comments_and_the_other_settings() {
+        let site = tempfile::tempdir().unwrap();
+        let folder = Folder::new(site.path());
+        change(&folder, "[discovery]\nreplicas = 3").unwrap();
+        let settings = change(&folder, &one("jobs", "guests", vec!["a\"b@lyon"])).unwrap();
+        assert_eq!(
+            (settings.discovery.replicas, settings.jobs.guests[0].to_string()),
+            (Some(3), "a\"b@lyon".into())
+        );
+        assert!(text(&folder).unwrap().contains("# Whose jobs run here"));
+    }
+}

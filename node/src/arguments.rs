@@ -1,0 +1,283 @@
+//! The command line.
+
+use clap::{Args, Parser, Subcommand};
+use gridlore_model::{
+    SiteName,
+    policy::Guests,
+    units::{parse_duration, parse_size},
+};
+use gridlore_service::settings::check_address;
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+/// Pool machines across sites with no central server, and find them by meaning.
+#[derive(Parser)]
+#[command(name = "gridlore", version)]
+pub struct Arguments {
+    /// The site's folder [default: $XDG_DATA_HOME/gridlore]
+    #[arg(long, global = true, env = "GRIDLORE_DIR", display_order = 100)]
+    pub dir: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long, global = true, display_order = 101)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start a small example federation, query it, run a job on it, and stop it
+    Demo,
+    /// Found a federation, with this host as its first site
+    Init {
+        name: SiteName,
+        #[command(flatten)]
+        options: NewSite,
+    },
+    /// Print a token with which one new site can join
+    Invite {
+        name: SiteName,
+        /// How long the token is good for
+        #[arg(long, default_value = "7d", value_parser = parse_duration, value_name = "TIME")]
+        expires: Duration,
+    },
+    /// Make a site on this host from an invitation
+    Join {
+        /// What `gridlore invite` printed, or `-` to read it from standard input
+        token: String,
+        #[command(flatten)]
+        options: NewSite,
+    },
+    /// Run the site's peer, until it is interrupted
+    Node,
+    /// Report on the site's peer
+    Info,
+    /// Let other sites' users run jobs here
+    Allow {
+        /// SITE, USER@SITE, or '*' for every member
+        #[arg(required = true)]
+        guests: Vec<Guests>,
+    },
+    /// Take back what `allow` gave
+    Deny {
+        #[arg(required = true)]
+        guests: Vec<Guests>,
+    },
+    /// Add descriptions, or replace those of the same file names
+    Load {
+        /// RDF, spreadsheets or Grid'5000's JSON, or folders of them
+        #[arg(required = true)]
+        paths: Vec<PathBuf>,
+    },
+    /// Remove a description, by its file's or folder's name
+    Unload { name: String },
+    /// Print the machines that `load` would read
+    Inspect {
+        #[arg(required = true)]
+        paths: Vec<PathBuf>,
+    },
+    /// Find machines by meaning, or groups of them by how they are connected
+    #[command(after_help = "Examples:
+  gridlore find 'gpus >= 4 and gpu is Ampere+ and network is InfiniBand'
+  gridlore find '(cpu is zen3+ or cpu has avx512f) and memory >= 256GiB'
+  gridlore find --why lyon:BigMemory
+  gridlore find --request training.toml")]
+    Find(Find),
+    /// Browse and search the terms that queries can use
+    Terms {
+        /// A term, a word to search for, or `SITE:` for that site's terms
+        text: Option<String>,
+    },
+    /// Query the global knowledge base with SPARQL 1.1
+    Sparql(Sparql),
+    /// Run a job, show its output, and exit with its status
+    #[command(
+        after_help = "Example:\n  gridlore run --where 'gpu is Ampere+' --gpus 1 --time 10m -- nvidia-smi"
+    )]
+    Run(Job),
+    /// Queue a job, and print its id
+    Submit(Job),
+    /// List jobs that were submitted here
+    Jobs {
+        /// List all that have ended, and not only the last 20
+        #[arg(long)]
+        all: bool,
+    },
+    /// Report on a job
+    Status { id: String },
+    /// Wait for a job to end, and exit with 0 if it succeeded
+    Wait { id: String },
+    /// Print a job's output
+    Logs {
+        id: String,
+        /// Go on until the job ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Stop a job, or take it out of the queue
+    Cancel { id: String },
+    /// Run a federation on this host
+    #[command(subcommand)]
+    Testnet(Testnet),
+    #[command(hide = true, name = gridlore_service::SUPERVISOR)]
+    Supervise,
+    #[command(hide = true, name = gridlore_service::sparql::WORKER)]
+    SparqlWorker,
+}
+
+#[derive(Args)]
+pub struct NewSite {
+    /// Where to listen for other sites [default: port 7468 on every address]
+    #[arg(long, value_name = "IP:PORT")]
+    pub listen: Option<SocketAddr>,
+    /// What other sites should dial [default: this host's addresses]
+    #[arg(long, value_name = "HOST:PORT", value_parser = check_address)]
+    pub advertise: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Find {
+    /// What the machines must meet. `Machine` finds them all
+    #[arg(required_unless_present = "request", conflicts_with = "request", value_name = "EXPR")]
+    pub condition: Vec<String>,
+    /// Find disjoint groups of machines, as a TOML or RDF file asks
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["limit", "why"])]
+    pub request: Option<PathBuf>,
+    /// List only the best N
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u64>,
+    /// Show the chain by which each machine matches, and whose axiom each step is
+    #[arg(long)]
+    pub why: bool,
+    /// Show the query's way through the DHT
+    #[arg(long)]
+    pub trace: bool,
+    /// How long to search for groups
+    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "TIME")]
+    pub timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct Sparql {
+    /// The query, or `-` to read it from standard input
+    pub query: String,
+    /// Query this site's own knowledge base
+    #[arg(long)]
+    pub local: bool,
+    /// How long the query may take
+    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "TIME")]
+    pub timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct Job {
+    /// What the machine must meet, as for `find`
+    #[arg(long = "where", value_name = "EXPR")]
+    pub condition: Option<String>,
+    /// How many machines. A job runs on one
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = one_machine)]
+    pub machines: u32,
+    /// [default: 1, or the GPUs' share of the machine]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub cores: Option<u32>,
+    /// Such as 16GiB [default: the cores' or GPUs' share of the machine]
+    #[arg(long, value_name = "SIZE", value_parser = some_memory)]
+    pub memory: Option<u64>,
+    /// GPUs, of those that --where matches
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    pub gpus: u32,
+    /// The time limit, such as 90s or 1h30m [default: 1h]
+    #[arg(long, value_parser = parse_duration)]
+    pub time: Option<Duration>,
+    /// Set a variable for the job. NAME alone passes on its value here
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    pub env: Vec<(String, String)>,
+    /// The command, after `--`
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<String>,
+}
+
+fn one_machine(text: &str) -> Result<u32, &'static str> {
+    text.parse().ok().filter(|machines| *machines == 1).ok_or("jobs run on one machine")
+}
+
+fn some_memory(text: &str) -> Result<u64, String> {
+    Some(parse_size(text).map_err(|error| error.to_string())?)
+        .filter(|bytes| *bytes > 0)
+        .ok_or("a job needs some memory".into())
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some(("", _)) => Err("the variable has no name".into()),
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => std::env::var(text)
+            .map(|value| (text.into(), value))
+            .map_err(|_| format!("{text} is not set here")),
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Testnet {
+    /// Start a peer for each sub-folder of --sites, and return when all is published
+    Up {
+        #[arg(value_name = "DIR")]
+        root: PathBuf,
+        /// A folder with a sub-folder of descriptions for each site
+        #[arg(long, value_name = "FOLDER")]
+        sites: Option<PathBuf>,
+        /// Add empty sites, up to N in all
+        #[arg(long, default_value_t = 0, value_name = "N", hide_default_value = true)]
+        peers: usize,
+        /// A folder that all jobs may read and write
+        #[arg(long, value_name = "PATH")]
+        share: Option<PathBuf>,
+        /// A setting for every site, such as 'discovery.replicas = 3'
+        #[arg(long, value_name = "TOML")]
+        set: Vec<String>,
+    },
+    /// List the sites, with their folders and processes
+    Status {
+        #[arg(value_name = "DIR")]
+        root: PathBuf,
+    },
+    /// Add a site
+    Add {
+        #[arg(value_name = "DIR")]
+        root: PathBuf,
+        name: SiteName,
+        /// The folder of its descriptions
+        #[arg(long, value_name = "FOLDER")]
+        from: Option<PathBuf>,
+    },
+    /// Restart dead sites; with no name, all of them
+    Start(Sites),
+    /// Kill sites' peers with SIGKILL
+    Kill(Sites),
+    /// Freeze sites' peers with SIGSTOP
+    Pause(Sites),
+    /// Wake frozen peers; with no name, all of them
+    Resume(Sites),
+    /// Lose all messages between these sites and the others; with no name, heal that
+    Partition(Sites),
+    /// Delay messages among these sites, between one and all others, or with no name everywhere
+    Delay {
+        #[arg(value_name = "DIR")]
+        root: PathBuf,
+        /// One way, such as 20ms
+        #[arg(value_parser = parse_duration)]
+        time: Duration,
+        names: Vec<String>,
+    },
+    /// Stop every peer and job. The sites' folders stay
+    Down {
+        #[arg(value_name = "DIR")]
+        root: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct Sites {
+    #[arg(value_name = "DIR")]
+    pub root: PathBuf,
+    pub names: Vec<String>,
+}

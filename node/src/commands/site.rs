@@ -1,0 +1,204 @@
+//! Making, running and administering a site.
+
+use crate::{
+    arguments::NewSite,
+    console::{Console, Exit},
+    show::{machines, table},
+};
+use gridlore_model::{
+    SiteName,
+    policy::Guests,
+    text::{counted, some_of},
+    units::{format_duration, format_size},
+};
+use gridlore_service::{
+    Client, Context, Folder, Peer, Result,
+    api::{GetInfo, Invite, SetGuests},
+    json, settings,
+    setup::{self, Made},
+};
+use serde_json::json;
+use std::time::Duration;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// More threads than this only cost memory.
+const MAX_THREADS: usize = 4;
+
+fn options(NewSite { listen, advertise }: &NewSite) -> setup::Options {
+    let listen = listen.map(|listen| settings::one("network", "listen", listen.to_string()));
+    let advertise =
+        (!advertise.is_empty()).then(|| settings::one("network", "advertise", advertise.clone()));
+    setup::Options {
+        settings: listen.into_iter().chain(advertise).collect(),
+        describe_host: true,
+        knock: true,
+    }
+}
+
+fn report(console: &Console, folder: &Folder, made: &Made, headline: String) -> Exit {
+    let json = || json!({ "name": made.name, "dir": folder.path(), "addresses": made.addresses, "peers": made.others });
+    console.result(json, || {
+        let mut rows = vec![
+            ("folder", folder.path().display().to_string()),
+            ("address", made.addresses.join(", ")),
+        ];
+        rows.extend(made.host.iter().map(|host| ("this host", machines::one_line(host))));
+        format!("{headline}\n{}Start its peer with `gridlore node`.", table::pairs(&rows))
+    });
+    Exit::SUCCESS
+}
+
+pub fn init(console: &Console, folder: &Folder, name: SiteName, new: &NewSite) -> Result<Exit> {
+    let made = setup::init(folder, name, &options(new))?;
+    Ok(report(
+        console,
+        folder,
+        &made,
+        format!("Founded a federation, with the site {}.", made.name),
+    ))
+}
+
+pub fn join(console: &Console, folder: &Folder, token: &str, new: &NewSite) -> Result<Exit> {
+    let made = setup::join(folder, &super::argument_or_input(token)?, &options(new))?;
+    if made.others == 0 {
+        console.warn(&["no member answered; the site joins when its peer reaches one, which must be before the invitation expires"]);
+        return Ok(report(console, folder, &made, format!("Made the site {}.", made.name)));
+    }
+    Ok(report(
+        console,
+        folder,
+        &made,
+        format!("Joined {} as {}.", counted(made.others, "site"), made.name),
+    ))
+}
+
+pub fn invite(
+    console: &Console,
+    folder: &Folder,
+    name: SiteName,
+    valid_for: Duration,
+) -> Result<Exit> {
+    let token = Client::new(folder).call(Invite { name: name.clone(), valid_for })?;
+    console.result(|| json!({ "name": name, "token": token }), || token.clone());
+    if !console.json {
+        console.note(&format!("Run `gridlore join TOKEN` at {name} within {}. Keep it secret: it admits whoever uses it first.", format_duration(valid_for)));
+    }
+    Ok(Exit::SUCCESS)
+}
+
+pub fn node(console: &Console, folder: &Folder) -> Result<Exit> {
+    use tracing_subscriber::{filter::Targets, prelude::*};
+    let levels =
+        std::env::var("GRIDLORE_LOG").ok().and_then(|levels| levels.parse::<Targets>().ok());
+    let levels = levels.unwrap_or(
+        Targets::new().with_target("gridlore", tracing_subscriber::filter::LevelFilter::INFO),
+    );
+    tracing_subscriber::registry()
+        .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false))
+        .with(levels)
+        .init();
+
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_THREADS);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .enable_all()
+        .build()
+        .doing("start")?;
+    let outcome = runtime.block_on(async {
+        let [mut interrupt, mut terminate] = [signal(SignalKind::interrupt()).doing("start")?, signal(SignalKind::terminate()).doing("start")?];
+        let mut running = Peer::start(folder).await?;
+        running.http.take().map(|listener| tokio::spawn(gridlore_http::serve(running.peer.clone(), listener)));
+        let info = running.peer.info().await;
+        console.result(|| json::info(&info), String::new);
+        console.note(&format!("{} is serving {} at {}", info.name, counted(info.machines, "machine"), info.addresses.join(", ")));
+        if let Err(cause) = &info.confinement {
+            console.warn(&[format!("this host cannot confine jobs, so it runs only those of this account, unconfined: {cause}")]);
+        }
+        running.serve_until(async { tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} } }).await
+    });
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    outcome.map(|()| Exit::SUCCESS)
+}
+
+fn guest_list(guests: &[Guests]) -> String {
+    if guests.is_empty() { "none".into() } else { some_of(guests, 20) }
+}
+
+pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
+    let info = Client::new(folder).call(GetInfo)?;
+    console.result(
+        || json::info(&info),
+        || {
+            let others = info.members.iter().filter(|member| **member != info.name);
+            let sources = info.sources.iter().map(|(name, files)| {
+                if *files == 1 { name.clone() } else { format!("{name} ({files} files)") }
+            });
+            let confinement = info
+                .confinement
+                .as_ref()
+                .map_or_else(|cause| format!("not confined: {cause}"), |()| "confined".into());
+            table::pairs(&[
+                ("name", info.name.to_string()),
+                ("federation", info.federation.clone()),
+                ("address", info.addresses.join(", ")),
+                ("http", info.http.clone().unwrap_or_default()),
+                (
+                    "peers",
+                    if info.members.len() == 1 {
+                        "none yet".into()
+                    } else {
+                        format!(
+                            "{} ({} connected): {}",
+                            info.members.len() - 1,
+                            info.connected,
+                            some_of(others, 12)
+                        )
+                    },
+                ),
+                (
+                    "machines",
+                    format!(
+                        "{}, {}",
+                        info.machines,
+                        if info.published { "published" } else { "being published" }
+                    ),
+                ),
+                ("sources", some_of(sources, 12)),
+                ("guests", guest_list(&info.guests)),
+                ("jobs", format!("{} running here, {confinement}", info.running_jobs)),
+                ("stored", format!("{} for the DHT", format_size(info.stored_bytes))),
+                ("sent", format_size(info.sent_bytes)),
+            ])
+        },
+    );
+    Ok(Exit::SUCCESS)
+}
+
+pub fn set_guests(
+    console: &Console,
+    folder: &Folder,
+    allow: Vec<Guests>,
+    deny: Vec<Guests>,
+) -> Result<Exit> {
+    let mut client = Client::new(folder);
+    let named: Vec<SiteName> = allow.iter().filter_map(Guests::site).cloned().collect();
+    let guests = client.call(SetGuests { allow, deny })?;
+    if let Some(info) = client.is_connected().then(|| client.call(GetInfo).ok()).flatten() {
+        let strangers = named.iter().filter(|site| !info.members.contains(site));
+        console.warn(
+            &strangers
+                .map(|site| {
+                    format!(
+                        "{site} is not a member yet; the members are {}",
+                        some_of(&info.members, 12)
+                    )
+                })
+                .collect::<Vec<_>>(),
+        );
+    }
+    console.result(
+        || json!({ "guests": guests }),
+        || format!("Guests who may run jobs here: {}", guest_list(&guests)),
+    );
+    Ok(Exit::SUCCESS)
+}

@@ -1,0 +1,6 @@
+//! Answers as text for people.
+
+pub mod explanation;
+pub mod jobs;
+pub mod machines;
+pub mod table;
