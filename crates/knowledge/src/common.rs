@@ -69,7 +69,7 @@ impl Common {
                     (_, _, Some("Vendor")) => drop(this.vendors.insert(term.clone())),
                     (_, _, Some("GpuModel")) => drop(this.gpu_models.insert(term.clone())),
                     (_, _, Some("InstructionSet")) => {
-                        drop(this.instruction_sets.insert(term.clone()))
+                        _ = this.instruction_sets.insert(term.clone())
                     }
                     _ => {}
                 }

@@ -17,6 +17,8 @@ const BRANDS: [&str; 11] = [
 ];
 /// Endings that may be written in one word with a model, and do not make it another.
 const PACKAGING: [&str; 7] = ["sxm", "pcie", "pci", "nvl", "nvlink", "hbm", "gpu"];
+/// Words for a card's form, which may stand inside its name: `RTX 4000 SFF Ada`.
+const FORMS: [&str; 5] = [" sff", " mobile", " laptop", " embedded", " max q"];
 /// Words after a model that do make it another.
 const VARIANTS: [&str; 8] = ["ti", "super", "xt", "xtx", "gre", "ada", "blackwell", "x"];
 
@@ -63,9 +65,12 @@ pub fn recognise(
     });
     classes.retain(|(class, _)| !COMMON.vendors.contains(class) && *class != kind.class());
 
+    // A generic name among the hints settles POWER's byte order. The last counts, as `ARM` is also a vendor.
     let family = classes
         .iter()
-        .find(|(class, _)| COMMON.instruction_sets.contains(class))
+        .rfind(|(class, text)| {
+            COMMON.instruction_sets.contains(class) && hints.contains(&text.as_str())
+        })
         .map(|(class, _)| class.clone());
     let in_family =
         |class: &Term| family.as_ref().is_none_or(|family| COMMON.schema.is_under(class, family));
@@ -196,7 +201,7 @@ fn tokens(normalised: &str) -> Vec<Token<'_>> {
 fn gpu_model(text: &str) -> Option<Term> {
     // `lspci` gives the chip, then the product in brackets.
     let product = text.rsplit_once('[').and_then(|(_, product)| gpu_model(product));
-    let text = normalised(text);
+    let text = FORMS.iter().fold(normalised(text), |text, form| text.replace(form, ""));
     let tokens = tokens(&text);
     let is_number = |index: usize| {
         tokens.get(index).is_some_and(|token| token.text.starts_with(|c: char| c.is_ascii_digit()))
@@ -205,7 +210,14 @@ fn gpu_model(text: &str) -> Option<Term> {
     for start in (0..tokens.len()).filter(|start| !tokens[*start].attached) {
         let mut name = String::new();
         for end in (start..tokens.len()).take(8) {
-            if end > start && is_number(end) && is_number(end - 1) && !name.starts_with('r') {
+            let joins_numbers =
+                end > start && is_number(end) && is_number(end - 1) && !name.starts_with('r');
+            if joins_numbers
+                || (end > start
+                    && tokens[end].text == "x"
+                    && !tokens[end].attached
+                    && is_number(end + 1))
+            {
                 break;
             }
             name.push_str(tokens[end].text);

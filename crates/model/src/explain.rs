@@ -3,6 +3,7 @@
 use crate::{
     Expr, Matcher, Op, PartKind, Shape, SiteName, Term, Test, Thing, Truth, Value,
     matcher::{Machine, part_truth},
+    term::gl,
     text::{counted, some_of},
     units::Quantity,
 };
@@ -57,6 +58,8 @@ pub struct ClauseCount {
     pub unknown: u64,
     /// The closest value on offer, when no machine meets the clause.
     pub best: Option<String>,
+    /// How many cores or GPUs all machines have together, when that would be enough.
+    pub in_all: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -286,6 +289,7 @@ pub fn explain<'a>(
             alone,
             left: set.count((2 << index) - 1, &runs, Truth::True),
             unknown: set.count(1 << index, &runs, Truth::Unknown),
+            in_all: in_all(&clause.expr, &runs).filter(|_| best.is_some()),
             best,
         });
     }
@@ -309,6 +313,24 @@ pub fn explain<'a>(
         clash: clash.map(|(_, clause)| clause.text.clone()).collect(),
         nearest: nearest(&mut set, &runs),
     }
+}
+
+/// The federation's cores or GPUs, if a clause asks for no more than that on one machine.
+fn in_all(clause: &Expr, runs: &[Run]) -> Option<u64> {
+    let (property, asked) = match clause {
+        Expr::Test(Test::Gpus(Op::Ge | Op::Gt, count)) => (gl::GPUS, f64::from(*count)),
+        Expr::Test(Test::Compare(properties, Op::Ge | Op::Gt, asked))
+            if *properties == [gl::CORES] =>
+        {
+            (gl::CORES, asked.number()?)
+        }
+        _ => return None,
+    };
+    let total: f64 = runs
+        .iter()
+        .filter_map(|run| Some(run.machine.shape.builtin(&property)? * run.names.len() as f64))
+        .sum();
+    (total >= asked).then_some(total as u64)
 }
 
 fn nearest(set: &mut Clauses, runs: &[Run]) -> Vec<NearMiss> {
@@ -341,8 +363,13 @@ impl Explanation {
             [] => format!("{} described", counted(self.machines, "machine")),
             [only] => {
                 let count = self.clauses.iter().find(|count| count.clause == self.clash[0]);
-                match count.and_then(|count| count.best.as_ref()) {
-                    Some(best) => format!("no machine meets {only}; the best on offer is {best}"),
+                match count.and_then(|count| Some((count.best.as_ref()?, count.in_all))) {
+                    Some((best, Some(all))) => format!(
+                        "no machine meets {only}; the best on offer is {best}, of {all} in all"
+                    ),
+                    Some((best, None)) => {
+                        format!("no machine meets {only}; the best on offer is {best}")
+                    }
                     None => format!("no machine meets {only}"),
                 }
             }

@@ -97,7 +97,8 @@ fn rank(
     }
     hits.sort_unstable_by(order);
     let mut tracer = Tracer::default();
-    for alike in hits.chunk_by(|a, b| std::ptr::eq(a.2.shape, b.2.shape)) {
+    // Two sites with the same machines share one page, and so one shape.
+    for alike in hits.chunk_by(|a, b| std::ptr::eq(a.2.shape, b.2.shape) && a.2.site == b.2.site) {
         let names: Vec<_> =
             alike.iter().flat_map(|(_, names, _)| *names).take(room).cloned().collect();
         room -= names.len();

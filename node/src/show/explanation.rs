@@ -40,7 +40,7 @@ pub fn why_not(explanation: &Explanation) -> String {
     }
     let mut clauses =
         Table::new(&["CLAUSE", ">MEET IT", ">STILL LEFT", ">UNKNOWN", "BEST ON OFFER"]);
-    for ClauseCount { clause, alone, left, unknown, best } in &explanation.clauses {
+    for ClauseCount { clause, alone, left, unknown, best, .. } in &explanation.clauses {
         let unknown = if *unknown == 0 { String::new() } else { unknown.to_string() };
         clauses.row(vec![
             clause.clone(),

@@ -1,0 +1,153 @@
+//! Founding, joining and coming back.
+
+use crate::support::{PROGRAM, Ran, Site, eventually, scratch, write};
+use gridlore_network::{Config, Network};
+use gridlore_trust::{Certificate, Contact, Invitation, Member, Refusal, Roster, SecretKey};
+use std::process::Command;
+
+const LOOPBACK: [&str; 2] = ["--listen", "127.0.0.1:0"];
+
+pub fn found(site: &Site, name: &str) {
+    site.run(&["init", name, LOOPBACK[0], LOOPBACK[1]]).ok();
+}
+
+pub fn join(site: &Site, token: &str) -> Ran {
+    site.run(&["join", token, LOOPBACK[0], LOOPBACK[1]])
+}
+
+#[test]
+fn the_demo_runs() {
+    let out = Ran::of(Command::new(PROGRAM).arg("demo")).ok();
+    assert!(
+        out.contains("6 machines at 2 sites")
+            && out.contains("10 machines at 4 sites")
+            && out.contains("at porto"),
+        "{out}"
+    );
+}
+
+#[test]
+fn an_invitation_admits_one_site_until_it_expires() {
+    let root = scratch();
+    let [a, b, copy, late] =
+        ["a", "b", "copy", "late"].map(|name| Site::at(root.path().join(name)));
+    found(&a, "a");
+    let _a = a.start();
+    assert_eq!(a.count("Machine"), Some(1));
+    let token = a.run(&["invite", "b"]).ok();
+    join(&b, &token).ok();
+    join(&copy, &token).fails(2, "already used");
+    assert!(!copy.folder.exists());
+    join(&copy, &token[..token.len() - 9]).fails(2, "cut short");
+    a.run(&["invite", "B"]).fails(2, "a member already");
+    a.run(&["init", "again"]).fails(2, "has a site already");
+    b.run(&["invite", "c"]).fails(1, "only an admin");
+
+    let brief = a.run(&["invite", "late", "--expires", "0s"]).ok();
+    let expires = brief.parse::<Invitation>().unwrap().voucher().expires;
+    eventually("the invitation expires", || {
+        std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() > expires
+    });
+    join(&late, &brief).fails(2, "expired");
+}
+
+#[test]
+fn a_site_can_be_made_while_no_peer_runs_and_a_copy_of_it_is_then_turned_away() {
+    let root = scratch();
+    let [a, b, copy] = ["a", "b", "copy"].map(|name| Site::at(root.path().join(name)));
+    found(&a, "a");
+    let token = a.run(&["invite", "b"]).ok();
+    [&b, &copy].into_iter().for_each(|site| drop(join(site, &token).ok()));
+    b.run(&["load", &write(&root.path().join("more.csv"), "name\nextra")]).ok();
+    b.run(&["find", "Machine"]).fails(1, "gridlore node");
+    let _b = b.start();
+    b.run(&["find", "Machine"]).fails(3, "has not reached any member");
+    let _a = a.start();
+    eventually("both see all", || [&a, &b].iter().all(|site| site.count("Machine") == Some(3)));
+    copy.run(&["node"]).fails(2, "already used");
+}
+
+#[test]
+fn a_restarted_site_is_counted_once_and_rejoins_through_any_peer() {
+    let root = scratch();
+    let [a, b, c] = ["a", "b", "c"].map(|name| Site::at(root.path().join(name)));
+    found(&a, "a");
+    let founder = a.start();
+    join(&b, &a.run(&["invite", "b"]).ok()).ok();
+    let _b = b.start();
+    join(&c, &a.run(&["invite", "c"]).ok()).ok();
+    c.run(&["load", &write(&root.path().join("c.csv"), "name,cores\nkept,999")]).ok();
+    let node = c.start();
+    b.comes_to_find("cores = 999", "c/kept");
+    founder.stop();
+    node.stop();
+    b.comes_to_find("cores = 999", "");
+    assert_eq!(b.json(&["find", "Machine"])["absent_sites"], serde_json::json!(["a", "c"]));
+
+    drop(c.start());
+    drop(c.start());
+    let settings = std::fs::read_to_string(c.folder.join("site.toml")).unwrap();
+    write(&c.folder.join("site.toml"), &settings.replace("127.0.0.1:0", "127.0.0.2:0"));
+    let _c = c.start();
+    b.comes_to_find("cores = 999", "c/kept");
+    assert_eq!((b.json(&["info"])["peers"].as_u64(), c.count("Machine")), (Some(2), Some(3)));
+    c.run(&["allow", "b"]).ok();
+    assert_eq!(b.shell(&["--where", "site = c"], "echo $GRIDLORE_SITE").ok(), "c");
+}
+
+#[test]
+fn guests_run_only_once_the_admin_allows_them_and_only_on_the_host() {
+    let root = scratch();
+    let [a, b] = ["a", "b"].map(|name| Site::at(root.path().join(name)));
+    found(&a, "a");
+    let _a = a.start();
+    join(&b, &a.run(&["invite", "b"]).ok()).ok();
+    let _b = b.start();
+    eventually("b sees a", || b.count("Machine") == Some(2));
+    let at_a = || b.shell(&["--where", "site = a"], "echo $GRIDLORE_SITE");
+    at_a().fails(1, "gridlore allow b");
+    a.run(&["allow", "someone-else@b"]).ok();
+    at_a().fails(1, "is not allowed");
+    a.run(&["allow", "b"]).ok();
+    assert_eq!(at_a().ok(), "a");
+    a.run(&["deny", "x@b"]).fails(2, "would still be allowed");
+    a.run(&["load", &write(&root.path().join("far.csv"), "name,gpu\nfar,H100")]).ok();
+    b.shell(&["--where", "name = far"], "true").fails(2, "only described");
+    a.run(&["deny", "b"]).ok();
+    at_a().fails(1, "is not allowed");
+}
+
+#[test]
+fn a_stranger_cannot_connect_even_if_it_knows_the_federation() {
+    let root = scratch();
+    let a = Site::at(root.path().join("a"));
+    found(&a, "a");
+    let _a = a.start();
+    let invitation: Invitation = a.run(&["invite", "b"]).ok().parse().unwrap();
+    let (key, other) = (SecretKey::generate(), SecretKey::generate());
+    let self_made =
+        Certificate::of_founder(&SecretKey::generate(), "b".parse().unwrap(), key.public());
+    // The second is a real certificate, shown by someone who lacks its key.
+    for (certificate, signer) in [(self_made, &key), (invitation.certify(other.public()), &other)] {
+        let me = Member {
+            certificate,
+            contact: signer.sign(Contact { generation: 1, addresses: Vec::new() }),
+        };
+        let config = Config {
+            key: key.clone(),
+            me,
+            roster: Roster::new(invitation.federation),
+            contacts: invitation.contacts.clone(),
+            listener: None,
+        };
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let (network, _) = Network::start(config).unwrap();
+            assert!(network.rejoin().await.is_err());
+            assert_eq!(
+                (*network.standing().borrow(), network.roster().borrow().members().len()),
+                (Some(Err(Refusal::NotCertified)), 0)
+            );
+        });
+    }
+    assert_eq!(a.json(&["info"])["peers"], 0);
+}

@@ -1,0 +1,10 @@
+//! The product from outside: real peers on loopback or in network namespaces, and real jobs.
+
+mod discovery;
+mod federation;
+mod grid5000;
+mod jobs;
+mod knowledge;
+mod namespaces;
+mod sandbox;
+mod support;
