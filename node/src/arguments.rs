@@ -51,6 +51,12 @@ pub enum Command {
     Node,
     /// Report on the site's peer
     Info,
+    /// Check the site's set-up and connections, and say how to fix what is wrong
+    Doctor,
+    /// Make another site an admin, who can invite, promote and revoke
+    Promote { name: SiteName },
+    /// Put a site out of the federation, for good
+    Revoke { name: SiteName },
     /// Let other sites' users run jobs here
     Allow {
         /// SITE, USER@SITE, or '*' for every member
@@ -65,8 +71,11 @@ pub enum Command {
     /// Add descriptions, or replace those of the same file names
     Load {
         /// RDF, spreadsheets or Grid'5000's JSON, or folders of them
-        #[arg(required = true)]
+        #[arg(required_unless_present = "host")]
         paths: Vec<PathBuf>,
+        /// Describe this host again, after `unload host`
+        #[arg(long)]
+        host: bool,
     },
     /// Remove a description, by its file's or folder's name
     Unload { name: String },
@@ -118,6 +127,9 @@ pub enum Command {
     /// Run a federation on this host
     #[command(subcommand)]
     Testnet(Testnet),
+    /// Simulate a federation
+    #[command(subcommand)]
+    Sim(Sim),
     #[command(hide = true, name = gridlore_service::SUPERVISOR)]
     Supervise,
     #[command(hide = true, name = gridlore_service::sparql::WORKER)]
@@ -280,4 +292,50 @@ pub struct Sites {
     #[arg(value_name = "DIR")]
     pub root: PathBuf,
     pub names: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Sim {
+    /// Run the real discovery logic on many simulated peers, and report on its queries
+    Network(SimNetwork),
+}
+
+#[derive(Args)]
+pub struct SimNetwork {
+    /// How many peers. Several sizes, joined by commas, give a row each
+    #[arg(long, default_value = "128", value_delimiter = ',', value_name = "N", value_parser = clap::value_parser!(u32).range(1..=20_000))]
+    pub peers: Vec<u32>,
+    /// Machines at each site
+    #[arg(long, default_value_t = 10, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    pub machines: u32,
+    /// How long to simulate
+    #[arg(long, default_value = "10m", value_parser = parse_duration)]
+    pub time: Duration,
+    /// The share of peers that crash silently, and are replaced, every 10 minutes
+    #[arg(long, default_value_t = 0.1, value_name = "SHARE", value_parser = share)]
+    pub churn: f64,
+    /// The share of calls that are lost
+    #[arg(long, default_value_t = 0.01, value_name = "SHARE", value_parser = share)]
+    pub loss: f64,
+    /// The mean one-way delay between two peers
+    #[arg(long, default_value = "20ms", value_parser = parse_duration, value_name = "TIME")]
+    pub delay: Duration,
+    /// How many queries, each from a random peer
+    #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    pub queries: u32,
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    pub seed: u64,
+    /// A setting for every peer, such as 'discovery.replicas = 3'
+    #[arg(long, value_name = "TOML")]
+    pub set: Vec<String>,
+    /// Also write the rows to this file
+    #[arg(long, value_name = "FILE")]
+    pub csv: Option<PathBuf>,
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..=1.0).contains(share))
+        .ok_or("a share is a number from 0 to 1, such as 0.1")
 }

@@ -4,6 +4,7 @@ pub mod demo;
 pub mod find;
 pub mod jobs;
 pub mod knowledge;
+pub mod sim;
 pub mod site;
 pub mod sparql;
 pub mod terms;

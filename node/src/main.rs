@@ -7,13 +7,17 @@ mod show;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use commands::{demo, find, jobs, knowledge, site, sparql, terms, testnet};
+use commands::{demo, find, jobs, knowledge, sim, site, sparql, terms, testnet};
 use console::{Console, Exit};
 use gridlore_service::{Context, Folder, Result};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let Arguments { dir, json, command } = Arguments::parse();
+    let Arguments { dir, json, command } = Arguments::try_parse().unwrap_or_else(|error| {
+        let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json") && error.use_stderr();
+        Console { json }.result(|| serde_json::json!({ "error": error.to_string().trim_start_matches("error: ").lines().next() }), String::new);
+        error.exit()
+    });
     let console = Console { json };
     let folder = || dir.as_ref().map_or_else(Folder::usual, |dir| Ok(Folder::new(dir)));
     let outcome = run(command, &console, &folder).unwrap_or_else(|error| console.fail(&error));
@@ -28,9 +32,13 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Join { token, options } => site::join(console, &folder()?, &token, &options),
         Command::Node => site::node(console, &folder()?),
         Command::Info => site::info(console, &folder()?),
+        Command::Doctor => Ok(site::doctor(console, &folder()?)),
+        Command::Promote { name } => site::promote(console, &folder()?, name),
+        Command::Revoke { name } => site::revoke(console, &folder()?, name),
+        Command::Sim(arguments::Sim::Network(options)) => sim::network(console, options),
         Command::Allow { guests } => site::set_guests(console, &folder()?, guests, Vec::new()),
         Command::Deny { guests } => site::set_guests(console, &folder()?, Vec::new(), guests),
-        Command::Load { paths } => knowledge::load(console, &folder()?, &paths),
+        Command::Load { paths, host } => knowledge::load(console, &folder()?, &paths, host),
         Command::Unload { name } => knowledge::unload(console, &folder()?, name),
         Command::Inspect { paths } => knowledge::inspect(console, &paths),
         Command::Find(options) => find::run(console, &folder()?, options),

@@ -92,16 +92,12 @@ impl Plan {
                 plans.entry(name.clone()).or_insert(Self::empty(name));
             }
         }
-        match plans.len() {
-            0 => Err(Error::bad_input(
-                "there is no site to start: --sites names a folder with a sub-folder for each, and --peers adds empty ones",
-            )),
-            1..=MAX_SITES => Ok(plans.into_values().collect()),
-            _ => Err(Error::bad_input(format!("a testnet has at most {MAX_SITES} sites"))),
+        if plans.len() > MAX_SITES {
+            return Err(Error::bad_input(format!("a testnet has at most {MAX_SITES} sites")));
         }
+        Ok(plans.into_values().collect())
     }
 }
-
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Manifest {
     version: u32,
@@ -162,6 +158,11 @@ impl Testnet {
     /// was there before and is down is started again, and given these descriptions.
     pub fn up(root: &Path, plans: &[Plan], options: &Options) -> Result<(Self, Vec<String>)> {
         let is_new = !root.join(MANIFEST).exists();
+        if is_new && plans.is_empty() {
+            return Err(Error::bad_input(
+                "there is no site to start: --sites names a folder with a sub-folder for each, and --peers adds empty ones",
+            ));
+        }
         let mut this = match is_new {
             true => Self {
                 root: Folder::new(root).path().into(),

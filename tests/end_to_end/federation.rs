@@ -118,6 +118,57 @@ fn guests_run_only_once_the_admin_allows_them_and_only_on_the_host() {
 }
 
 #[test]
+fn a_second_admin_invites_and_revokes_and_a_revoked_site_is_out() {
+    let root = scratch();
+    let [a, b, c, d] = ["a", "b", "c", "d"].map(|name| Site::at(root.path().join(name)));
+    found(&a, "a");
+    let _a = a.start();
+    join(&b, &a.run(&["invite", "b"]).ok()).ok();
+    let second = b.start();
+    b.run(&["revoke", "a"]).fails(1, "only an admin");
+    a.run(&["promote", "b"]).ok();
+    eventually("b is an admin", || b.json(&["info"])["admins"] == serde_json::json!(["a", "b"]));
+    join(&c, &b.run(&["invite", "c"]).ok()).ok();
+    let _c = c.start();
+    let unused = a.run(&["invite", "d"]).ok();
+
+    b.run(&["revoke", "a"]).ok();
+    eventually("a is gone", || c.count("Machine") == Some(2) && c.json(&["info"])["peers"] == 1);
+    eventually("a is told", || a.run(&["doctor"]).out.contains("has been revoked"));
+    a.run(&["find", "Machine"]).fails(3, "revoked");
+    drop((_a, second));
+    let _b = b.start();
+    b.run(&["invite", "a"]).fails(2, "was revoked");
+    join(&d, &unused).fails(2, "revoked");
+    eventually("b and c go on", || b.count("Machine") == Some(2));
+}
+
+#[test]
+fn the_doctor_says_what_is_wrong_and_how_to_fix_it() {
+    let root = scratch();
+    let [a, b] = ["a", "b"].map(|name| Site::at(root.path().join(name)));
+    let says = |site: &Site, code: i32, words: &[&str]| {
+        let ran = site.run(&["doctor"]);
+        assert!(ran.code == code && words.iter().all(|word| ran.out.contains(word)), "{ran:?}");
+    };
+    says(&a, 1, &["gridlore init"]);
+    found(&a, "a");
+    says(&a, 1, &["not running", "gridlore node"]);
+    let founder = a.start();
+    join(&b, &a.run(&["invite", "b"]).ok()).ok();
+    let _b = b.start();
+    eventually("all is well", || b.run(&["doctor"]).out.contains("others can dial it"));
+    founder.stop();
+    write(&b.folder.join("site.toml"), "[jobs]\nguest = []");
+    std::fs::set_permissions(
+        b.folder.join("site.key"),
+        std::os::unix::fs::PermissionsExt::from_mode(0o644),
+    )
+    .unwrap();
+    says(&b, 1, &["no peer is running at a", "site.toml:2: unknown field", "chmod 600"]);
+}
+
+#[test]
 fn a_stranger_cannot_connect_even_if_it_knows_the_federation() {
     let root = scratch();
     let a = Site::at(root.path().join("a"));
@@ -125,14 +176,10 @@ fn a_stranger_cannot_connect_even_if_it_knows_the_federation() {
     let _a = a.start();
     let invitation: Invitation = a.run(&["invite", "b"]).ok().parse().unwrap();
     let (key, other) = (SecretKey::generate(), SecretKey::generate());
-    let self_made =
-        Certificate::of_founder(&SecretKey::generate(), "b".parse().unwrap(), key.public());
+    let self_made = Certificate::of_founder(&key, "b".parse().unwrap());
     // The second is a real certificate, shown by someone who lacks its key.
     for (certificate, signer) in [(self_made, &key), (invitation.certify(other.public()), &other)] {
-        let me = Member {
-            certificate,
-            contact: signer.sign(Contact { generation: 1, addresses: Vec::new() }),
-        };
+        let me = Member { certificate, contact: signer.sign(Contact::new(1, Vec::new())) };
         let config = Config {
             key: key.clone(),
             me,

@@ -62,6 +62,26 @@ fn a_job_gets_its_environment_its_share_and_the_gpus_that_matched() {
 }
 
 #[test]
+fn a_class_that_is_defined_by_its_gpus_gives_a_job_those() {
+    let net = net();
+    let small = ":Small owl:equivalentClass [ owl:onProperty gl:gpu ; owl:someValuesFrom gl:T4 ] .";
+    for owner in ["a", "b"] {
+        net.site(owner)
+            .run(&["load", &net.file("terms.ttl", &crate::support::turtle(owner, small))])
+            .ok();
+        assert_eq!(
+            net.site(owner)
+                .shell(
+                    &["--gpus", "2", "--where", &format!("{owner}:Small")],
+                    "echo $CUDA_VISIBLE_DEVICES"
+                )
+                .ok(),
+            "2,3"
+        );
+    }
+}
+
+#[test]
 fn what_cannot_run_is_refused_or_fails_once_with_the_reason() {
     let net = net();
     let b = net.site("b");

@@ -1,6 +1,6 @@
 //! Sites on hosts of their own: network namespaces, joined by a router's.
 
-use crate::support::{PROGRAM, Ran, Site, eventually, scratch, skip};
+use crate::support::{Node, PROGRAM, Ran, Site, eventually, scratch, skip, write};
 use std::{
     process::Command,
     sync::atomic::{AtomicU32, Ordering},
@@ -10,6 +10,8 @@ use std::{
 pub struct Hosts {
     prefix: String,
     count: usize,
+    /// What stands in for `/etc/hosts`.
+    names: String,
     root: tempfile::TempDir,
 }
 
@@ -33,6 +35,7 @@ impl Hosts {
                 NEXT.fetch_add(1, Ordering::Relaxed)
             ),
             count,
+            names: "/etc/hosts".into(),
             root: scratch(),
         };
         let router = format!("{}-router", this.prefix);
@@ -68,10 +71,26 @@ impl Hosts {
         self.on("router", script);
     }
 
+    fn resolve(&mut self, names: &str) {
+        self.names = write(&self.root.path().join("hosts"), &format!("{names}\n"));
+    }
+
     pub fn site(&self, host: usize) -> Site {
-        let program = ["ip", "netns", "exec", &format!("{}-{host}", self.prefix), PROGRAM]
-            .map(String::from)
-            .into();
+        // `ip netns exec` gives the command mounts of its own.
+        let with_names = format!("mount --bind {} /etc/hosts && exec \"$@\"", self.names);
+        let program = [
+            "ip",
+            "netns",
+            "exec",
+            &format!("{}-{host}", self.prefix),
+            "sh",
+            "-c",
+            &with_names,
+            "sh",
+            PROGRAM,
+        ]
+        .map(String::from)
+        .into();
         Site { folder: self.root.path().join(host.to_string()), program }
     }
 }
@@ -108,4 +127,98 @@ fn two_sites_set_up_as_the_readme_says_find_each_other_and_run_a_job() {
         (nodes.len(), last.as_str(), hosts.site(0).count("Machine")),
         (2, "Hello from lyon", Some(2))
     );
+}
+
+impl Hosts {
+    /// A site on each host, with a short lease. Host 0 founds, and the sites are `s0`, `s1` and so on.
+    fn federate(&self, options: impl Fn(usize) -> Vec<&'static str>) -> (Vec<Site>, Vec<Node>) {
+        let sites: Vec<Site> = (0..self.count).map(|host| self.site(host)).collect();
+        let start = |(host, site): (usize, &Site)| {
+            write(
+                &site.folder.join("site.toml"),
+                "[jobs]\nguests = ['*']\n[discovery]\nlease = '4s'\n",
+            );
+            let made = if host == 0 {
+                ["init".into(), "s0".into()]
+            } else {
+                ["join".into(), sites[0].run(&["invite", &format!("s{host}")]).ok()]
+            };
+            site.run(&[&[&*made[0], &made[1]][..], &options(host)].concat()).ok();
+            site.start()
+        };
+        let nodes = sites.iter().enumerate().map(start).collect();
+        eventually("all see all", || {
+            sites.iter().all(|site| site.count("Machine") == Some(self.count))
+        });
+        (sites, nodes)
+    }
+}
+
+#[track_caller]
+fn assert_runs_at(from: &Site, site: &str) {
+    eventually("the job is taken", || from.count(&format!("site = {site}")) == Some(1));
+    let id = from.submit(&["--where", &format!("site = {site}")], "echo $GRIDLORE_SITE");
+    from.comes_to_be(&id, "succeeded");
+    eventually("its output is read", || from.run(&["logs", &id]).out.trim() == site);
+}
+
+#[test]
+fn sites_behind_nat_publish_find_and_take_jobs_also_from_each_other() {
+    let Some(hosts) = Hosts::new(5) else { return };
+    hosts.on_router(
+        "nft add table inet edge
+         nft add chain inet edge out '{ type nat hook postrouting priority srcnat; }'
+         nft add rule inet edge out iifname '{ to3, to4 }' masquerade
+         nft add chain inet edge in '{ type filter hook forward priority filter; }'
+         nft add rule inet edge in oifname '{ to3, to4 }' ct state new drop",
+    );
+    let (sites, mut nodes) = hosts.federate(|_| Vec::new());
+    eventually("s3 has relays", || {
+        sites[3].run(&["doctor"]).out.contains("so it is reached through")
+    });
+    assert_runs_at(&sites[1], "s3");
+    assert_runs_at(&sites[4], "s3");
+    assert_runs_at(&sites[3], "s4");
+    // Whichever relays they had, one public site is enough.
+    nodes.drain(..2).for_each(Node::stop);
+    assert_runs_at(&sites[3], "s4");
+    assert_eq!(sites[4].count("Machine"), Some(3));
+}
+
+#[test]
+fn dropped_packets_part_the_sites_until_they_flow_again() {
+    let Some(hosts) = Hosts::new(3) else { return };
+    let (sites, _nodes) = hosts.federate(|_| Vec::new());
+    hosts.on_router(
+        "nft add table inet cut
+         nft add chain inet cut all '{ type filter hook forward priority filter; }'
+         nft add rule inet cut all iifname to2 drop
+         nft add rule inet cut all oifname to2 drop",
+    );
+    eventually("the larger side goes on", || sites[0].count("Machine") == Some(2));
+    eventually("the smaller side says so", || {
+        sites[2].run(&["find", "Machine"]).err.contains("cut off")
+    });
+    assert!(sites[2].run(&["doctor"]).out.contains("no answer from s0 (198.18.0.2:7468"));
+    hosts.on_router("nft delete table inet cut");
+    eventually("all see all", || sites.iter().all(|site| site.count("Machine") == Some(3)));
+    assert_runs_at(&sites[0], "s2");
+}
+
+#[test]
+fn sites_are_reached_by_name_over_ipv6_and_after_their_address_changes() {
+    let Some(mut hosts) = Hosts::new(3) else { return };
+    hosts.resolve("fd00:0::2 founder.example");
+    let options = [
+        vec!["--listen", "[fd00:0::2]:7468", "--advertise", "founder.example:7468"],
+        vec!["--listen", "[fd00:1::2]:0"],
+        vec![],
+    ];
+    let (sites, _nodes) = hosts.federate(|host| options[host].clone());
+    assert_runs_at(&sites[1], "s0");
+    hosts.on("2", "ip addr del fd00:2::2/64 dev eth0; ip addr add fd00:2::9/64 dev eth0 nodad; ip route replace default via fd00:2::1");
+    eventually("s2 knows its new address", || {
+        sites[2].run(&["info"]).out.contains("[fd00:2::9]:7468")
+    });
+    assert_runs_at(&sites[1], "s2");
 }

@@ -4,11 +4,11 @@
 
 use crate::{
     Ring,
-    record::{MAX_RECORD_BYTES, SiteRecord, Stamp},
+    record::{SiteRecord, Stamp},
     ring::Shard,
     wire::{BATCH_BYTES, Listing, Record},
 };
-use gridlore_model::{SiteName, Term, codec, text::stable_hash, topology::MAX_LINKS};
+use gridlore_model::{SiteName, Term, codec, text::stable_hash};
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     time::Duration,
@@ -75,14 +75,14 @@ impl Directory {
 
     /// Checks a record from any source and keeps it if it is the newest. Says whether it was.
     pub fn adopt(&mut self, ring: &Ring, record: Record) -> Result<bool, &'static str> {
-        let SiteRecord { site, stamp, topology, .. } = &record.value;
+        let SiteRecord { site, stamp, .. } = &record.value;
         if self.record(site).is_some_and(|known| known.value.stamp >= *stamp) {
             return Ok(false);
         }
-        let size = codec::encode(0, &record).len();
-        if size > MAX_RECORD_BYTES || topology.links.len() + topology.places.len() > MAX_LINKS {
+        if record.value.excess().is_some() {
             return Err("the record is too large");
         }
+        let size = codec::encode(0, &record).len();
         if !ring.get(site).is_some_and(|member| record.is_by(&member.key)) {
             return Err("the record is not signed by its site");
         }

@@ -59,20 +59,24 @@ impl<R: Routing> Discovery<R> {
                 .map(|(_, blob)| cache.get(&blob.hash).filter(of_kind).map(Outcome::Got))
                 .collect()
         };
-        let keep = |hash: Hash, bytes: Arc<[u8]>| {
-            // What a site signed but cannot be read describes no machine.
-            let item = if is_page {
-                Item::Page(Arc::new(Page::decode(&bytes).unwrap_or_default()))
-            } else {
-                Item::Bytes(bytes)
+        let keep = |blob: &Blob, bytes: Arc<[u8]>| {
+            // What is not as its site listed it describes nothing. Another site may list the same
+            // bytes rightly, so that verdict is not cached.
+            let is_as_listed = |page: &Page| page.machines() == Some(blob.machines as usize);
+            let item = match (bytes.len() == blob.length as usize, is_page) {
+                (false, _) => None,
+                (true, true) => {
+                    Page::decode(&bytes).filter(is_as_listed).map(|page| Item::Page(Arc::new(page)))
+                }
+                (true, false) => Some(Item::Bytes(bytes)),
             };
-            lock(&self.cache).insert(hash, item.clone());
-            Outcome::Got(item)
+            item.inspect(|item| lock(&self.cache).insert(blob.hash, item.clone()))
+                .map_or(Outcome::NoMatch, Outcome::Got)
         };
         for ((site, blob), outcome) in
             blobs.iter().zip(&mut outcomes).filter(|(_, outcome)| outcome.is_none())
         {
-            *outcome = self.blob(site, &blob.hash).map(|bytes| keep(blob.hash, bytes));
+            *outcome = self.blob(site, &blob.hash).map(|bytes| keep(blob, bytes));
         }
         let here = outcomes.iter().flatten().count();
         trace.note(None, || {
@@ -175,7 +179,7 @@ impl<R: Routing> Discovery<R> {
                 outcomes[index] = match answer {
                     Some(Fetched::Bytes(Bytes(bytes))) if Hash::of(&bytes) == hash => {
                         sent += bytes.len();
-                        Some(keep(hash, bytes))
+                        Some(keep(blobs[index].1, bytes))
                     }
                     Some(Fetched::NoMatch) if filter.is_some() => Some(Outcome::NoMatch),
                     _ => {

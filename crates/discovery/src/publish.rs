@@ -5,18 +5,14 @@
 
 use crate::{
     Discovery, Page, Ring, Routing, lock, pages,
-    record::{
-        Blob, Hash, MAX_BLOB_BYTES, MAX_ONTOLOGY_BYTES, MAX_RECORD_BYTES, PageEntry, SiteRecord,
-        Stamp,
-    },
+    record::{Blob, Hash, MAX_BLOB_BYTES, PageEntry, SiteRecord, Stamp},
     ring::{self, Shard},
     serve::BLOB_LEASES,
     store,
     wire::{BATCH_BYTES, Bytes, Record, Reply, Request},
 };
 use gridlore_model::{
-    Shape, SiteName, Term, codec, policy::JobPolicy, shape::Shapes, summary::Summary,
-    topology::Topology,
+    Shape, SiteName, Term, policy::JobPolicy, shape::Shapes, summary::Summary, topology::Topology,
 };
 use std::{
     collections::{BTreeMap, HashMap},
@@ -60,12 +56,6 @@ pub struct Prepared {
 
 impl Content {
     pub fn prepare(self, site: &SiteName) -> Result<Prepared, TooLarge> {
-        if self.ontology.len() > MAX_ONTOLOGY_BYTES {
-            return Err(TooLarge(format!(
-                "the axioms about this site's terms take more than {} MiB",
-                MAX_ONTOLOGY_BYTES >> 20
-            )));
-        }
         let mut blobs = HashMap::new();
         let mut blob = |bytes: &[u8]| {
             let hash = Hash::of(bytes);
@@ -74,6 +64,7 @@ impl Content {
                 hash,
                 key: ring::key(&[site.as_str().as_bytes(), &hash.0]),
                 length: bytes.len() as u32,
+                machines: 0,
             }
         };
         let ontology = self.ontology.chunks(CHUNK_BYTES).map(&mut blob).collect();
@@ -94,9 +85,8 @@ impl Content {
             } else {
                 let machines = shapes.0.iter().map(|shape| shape.names.len() as u32).sum();
                 pages.push(PageEntry {
-                    blob: blob(&bytes),
+                    blob: Blob { machines, ..blob(&bytes) },
                     class,
-                    machines,
                     summary: Summary::of(&shapes.0),
                 });
             }
@@ -113,16 +103,10 @@ impl Content {
             topology,
             policy,
         };
-        if codec::encode(0, &draft).len() > MAX_RECORD_BYTES - 1024 {
-            return Err(TooLarge(format!(
-                "the index of this site's machines takes more than {} MiB",
-                MAX_RECORD_BYTES >> 20
-            )));
-        }
+        draft.excess().map_or(Ok(()), |excess| Err(TooLarge(excess)))?;
         Ok(Prepared { shapes, blobs, draft })
     }
 }
-
 /// How far publishing has come.
 #[derive(Clone, Default)]
 pub struct Progress {
@@ -133,8 +117,8 @@ pub struct Progress {
     pub pending: usize,
     /// The holders of the directory that have the current record.
     pub leased: usize,
-    /// Each holder that fails or refuses, and how.
-    pub failing: Vec<(SiteName, String)>,
+    /// Each holder that refuses, and why.
+    pub refusals: Vec<(SiteName, String)>,
 }
 
 /// What one holder is to be given.
@@ -155,9 +139,13 @@ struct Holder {
     has: Option<(Task, u64)>,
     busy: bool,
     due: Instant,
-    failure: Option<(String, u32)>,
-    /// Its generation at the last try.
+    /// Its reason, if it gave one, and how many tries in a row have failed.
+    failure: Option<(Option<String>, u32)>,
+    /// Its generation now, and at the last try.
+    generation: u64,
     tried: u64,
+    /// Whether it has what is wanted.
+    is_done: bool,
 }
 
 struct Publisher {
@@ -251,12 +239,8 @@ impl<R: Routing> Discovery<R> {
             for (post, holder) in
                 state.holders.iter_mut().filter(|(_, holder)| !holder.busy && holder.due <= now)
             {
-                let generation = state.ring.get(&post.0).map_or(0, |peer| peer.generation);
-                let is_renewal = holder
-                    .has
-                    .as_ref()
-                    .is_some_and(|(has, then)| *has == holder.wanted && *then == generation);
-                (holder.busy, holder.tried) = (true, generation);
+                let is_renewal = holder.is_done;
+                (holder.busy, holder.tried) = (true, holder.generation);
                 let (this, post, task, content, record) = (
                     self.clone(),
                     post.clone(),
@@ -332,12 +316,10 @@ impl<R: Routing> Discovery<R> {
         is_renewal: bool,
         content: &Prepared,
         record: Record,
-    ) -> Result<Vec<u64>, String> {
+    ) -> Result<Vec<u64>, Option<String>> {
         let call = async |request| match self.call(to, request, DEADLINE).await {
-            Ok(Reply::Refused(cause)) => Err(cause),
-            Ok(reply) => Ok(reply),
-            Err(crate::Failure::Down) => Err("its peer is not running".to_owned()),
-            Err(crate::Failure::Silent) => Err("it does not answer".to_owned()),
+            Ok(Reply::Refused(cause)) => Err(Some(cause)),
+            reply => reply.map_err(|_| None),
         };
         let (blobs, lasting) = match task.clone() {
             Task::Blobs { blobs, lasting } => (blobs, lasting),
@@ -349,10 +331,9 @@ impl<R: Routing> Discovery<R> {
                         return Ok(crowding);
                     }
                 }
-                return Err(
-                    "it has a newer record of this site: was the site's folder copied or restored?"
-                        .into(),
-                );
+                return Err(Some(
+                    "it has a newer record of this site: was the site's folder copied?".into(),
+                ));
             }
         };
         let (lasts, digest) =
@@ -361,7 +342,7 @@ impl<R: Routing> Discovery<R> {
             return Ok(Vec::new());
         }
         let Reply::Missing(missing) = call(Request::Offer { blobs, lasting, lasts }).await? else {
-            return Err("it gave no answer to the offer".into());
+            return Err(None);
         };
         let missing: Vec<Bytes> = missing
             .iter()
@@ -477,7 +458,9 @@ impl Publisher {
                 busy: false,
                 due: now,
                 failure: None,
+                generation,
                 tried: generation,
+                is_done: false,
             });
             if holder.tried != generation {
                 holder.failure = None;
@@ -485,7 +468,11 @@ impl Publisher {
             if holder.tried != generation || (holder.wanted != wanted && holder.failure.is_none()) {
                 holder.due = now;
             }
-            holder.wanted = wanted;
+            holder.is_done = holder
+                .has
+                .as_ref()
+                .is_some_and(|(has, then)| *has == wanted && *then == generation);
+            (holder.wanted, holder.generation) = (wanted, generation);
         }
     }
 
@@ -494,15 +481,14 @@ impl Publisher {
         &mut self,
         post: &Post,
         task: Task,
-        outcome: Result<(), String>,
+        outcome: Result<(), Option<String>>,
         lease: Duration,
     ) -> bool {
-        let generation = self.ring.get(&post.0).map_or(0, |peer| peer.generation);
         let Some(holder) = self.holders.get_mut(post) else { return false };
         let renewal = if post.1 { lease / 3 } else { lease * BLOB_LEASES / 3 };
         let failures = holder.failure.take().map_or(0, |(_, failures)| failures);
         let pause = match &outcome {
-            _ if holder.tried != generation => Duration::ZERO,
+            _ if holder.tried != holder.generation => Duration::ZERO,
             Ok(()) if task == holder.wanted => renewal,
             Ok(()) => Duration::ZERO,
             Err(cause) => {
@@ -511,38 +497,30 @@ impl Publisher {
             }
         };
         (holder.busy, holder.due) = (false, Instant::now() + pause);
+        holder.is_done =
+            outcome.is_ok() && task == holder.wanted && holder.tried == holder.generation;
         holder.has = outcome.is_ok().then_some((task, holder.tried));
         (failures == 0) == holder.failure.is_some() || holder.wanted == NOTHING
     }
 
     fn progress(&self) -> Progress {
-        let is_done = |(site, _): &Post, holder: &Holder| {
-            holder.has.as_ref().is_some_and(|(has, then)| {
-                *has == holder.wanted
-                    && self.ring.get(site).is_some_and(|peer| peer.generation == *then)
-            })
-        };
         let pending = || {
-            self.holders.iter().filter(|(post, holder)| {
-                holder.failure.is_none() && holder.wanted != NOTHING && !is_done(post, holder)
+            self.holders.iter().filter(|(_, holder)| {
+                !holder.is_done && holder.failure.is_none() && holder.wanted != NOTHING
             })
         };
-        let failing: BTreeMap<_, _> = self
+        let refusals: BTreeMap<_, _> = self
             .holders
             .iter()
-            .filter_map(|(post, holder)| Some((post.0.clone(), holder.failure.clone()?.0)))
+            .filter_map(|(post, holder)| Some((post.0.clone(), holder.failure.clone()?.0?)))
             .collect();
         Progress {
             content: Some(self.content.clone()),
             ring: self.ring.clone(),
             pending_leases: pending().filter(|(post, _)| post.1).count(),
             pending: pending().count(),
-            leased: self
-                .holders
-                .iter()
-                .filter(|(post, holder)| post.1 && is_done(post, holder))
-                .count(),
-            failing: failing.into_iter().collect(),
+            leased: self.holders.iter().filter(|(post, holder)| post.1 && holder.is_done).count(),
+            refusals: refusals.into_iter().collect(),
         }
     }
 }

@@ -36,6 +36,11 @@ impl Page {
         })
     }
 
+    /// `None` if a shape stands for no machine.
+    pub(crate) fn machines(&self) -> Option<usize> {
+        self.shapes.iter().map(|shape| Some(shape.names.len()).filter(|count| *count > 0)).sum()
+    }
+
     /// About how much memory it takes.
     pub(crate) fn size(&self) -> usize {
         let size = |shape: &Shape| {

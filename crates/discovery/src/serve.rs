@@ -169,15 +169,7 @@ impl<R: Routing> Discovery<R> {
         }
         let listed: HashSet<Hash> = {
             let directory = lock(&self.directory);
-            let blobs = directory.records().flat_map(|record| {
-                record
-                    .pages
-                    .iter()
-                    .map(|page| &page.blob)
-                    .chain(&record.ontology)
-                    .chain(&record.description)
-            });
-            blobs.map(|blob| blob.hash).collect()
+            directory.records().flat_map(|record| record.blobs()).map(|blob| blob.hash).collect()
         };
         lock(&self.cache).retain(|hash| listed.contains(hash));
     }

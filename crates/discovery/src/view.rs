@@ -107,8 +107,11 @@ impl<R: Routing> Discovery<R> {
                     }
                     record => {
                         let has_left = record.is_some_and(|record| !record.value.offering);
+                        let can_be_dialled = ring.get(site).is_some_and(|peer| peer.holds);
                         silent += usize::from(
-                            !has_left && health.failure(&ring, site) != Some(Failure::Down),
+                            !has_left
+                                && can_be_dialled
+                                && health.failure(&ring, site) != Some(Failure::Down),
                         );
                         view.absent.push(site.clone());
                     }

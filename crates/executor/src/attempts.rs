@@ -51,8 +51,13 @@ impl Attempts {
         codec::decode(ENDING_FORMAT, &fs::read(self.folder(attempt).join("ending")).ok()?).ok()
     }
 
+    pub fn ended_ago(&self, attempt: &Attempt) -> Option<Duration> {
+        ended_ago(&self.folder(attempt))
+    }
+
+    /// Only the first is kept, with its time.
     pub(crate) fn save_ending(&self, attempt: &Attempt, ending: &Ending) -> io::Result<()> {
-        File::create(self.folder(attempt).join("ending"))?
+        File::create_new(self.folder(attempt).join("ending"))?
             .write_all(&codec::encode(ENDING_FORMAT, ending))
     }
 
@@ -86,12 +91,15 @@ impl Attempts {
         for folder in
             fs::read_dir(&self.root).into_iter().flatten().flatten().map(|entry| entry.path())
         {
-            let ended = fs::metadata(folder.join("ending")).and_then(|ending| ending.modified());
-            if ended.is_ok_and(|ended| ended.elapsed().is_ok_and(|age| age > KEEP)) {
+            if ended_ago(&folder).is_some_and(|age| age > KEEP) {
                 let _ = remove(&folder);
             }
         }
     }
+}
+
+fn ended_ago(folder: &Path) -> Option<Duration> {
+    fs::metadata(folder.join("ending")).ok()?.modified().ok()?.elapsed().ok()
 }
 
 /// Removes a tree, even one whose folders a job made read-only.

@@ -2,7 +2,7 @@
 //!
 //! Resident memory is watched because a limit on address space would break CUDA and the JVM.
 
-use std::{collections::HashMap, fs};
+use std::{collections::HashMap, fs, os::unix::fs::MetadataExt};
 
 pub struct Processes {
     children: HashMap<i32, Vec<i32>>,
@@ -41,18 +41,50 @@ impl Processes {
     /// Whether the descendants of `root` use more than `limit` bytes that the kernel cannot drop.
     pub fn use_more_than(&self, root: i32, limit: u64) -> bool {
         let processes = self.descendants(root);
-        let resident = |pid: &i32| bytes(*pid, "status", ["RssAnon:", "RssShmem:"]).unwrap_or(0);
+        // Files in memory count whether or not they are mapped, and once either way.
+        let files = memory_files(&processes);
+        let total = |each: &dyn Fn(&i32) -> [u64; 2]| {
+            let [private, shared] = processes
+                .iter()
+                .map(each)
+                .fold([0, 0], |sum, next| [sum[0] + next[0], sum[1] + next[1]]);
+            private + shared.max(files)
+        };
+        let resident =
+            |pid: &i32| bytes(*pid, "status", ["RssAnon:", "RssShmem:"]).unwrap_or_default();
         // Forked workers share pages, which only the slower proportional count gets right.
         let proportional = |pid: &i32| {
             bytes(*pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"])
                 .unwrap_or_else(|| resident(pid))
         };
-        processes.iter().map(resident).sum::<u64>() > limit
-            && processes.iter().map(proportional).sum::<u64>() > limit
+        total(&resident) > limit && total(&proportional) > limit
     }
 }
 
-fn bytes(pid: i32, file: &str, fields: [&str; 2]) -> Option<u64> {
+/// The bytes in the processes' open `memfd`s and in their `/dev/shm`, if that is their own.
+fn memory_files(processes: &[i32]) -> u64 {
+    let descriptors = processes
+        .iter()
+        .flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten());
+    let in_memory = descriptors.filter(|entry| {
+        fs::read_link(entry.path())
+            .is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"/memfd:"))
+    });
+    let sizes: HashMap<u64, u64> = in_memory
+        .filter_map(|entry| fs::metadata(entry.path()).ok())
+        .map(|file| (file.ino(), file.blocks() * 512))
+        .collect();
+    let device = |path: &str| fs::metadata(path).ok().map(|folder| folder.dev());
+    let own = processes
+        .first()
+        .map(|pid| format!("/proc/{pid}/root/dev/shm"))
+        .filter(|shm| device(shm) != device("/dev/shm"));
+    let shm = own
+        .and_then(|shm| rustix::fs::statvfs(shm).ok())
+        .map_or(0, |shm| (shm.f_blocks - shm.f_bfree) * shm.f_frsize);
+    sizes.values().sum::<u64>() + shm
+}
+fn bytes(pid: i32, file: &str, fields: [&str; 2]) -> Option<[u64; 2]> {
     let text = fs::read(format!("/proc/{pid}/{file}")).ok()?;
     let text = String::from_utf8_lossy(&text);
     let kib = |field| {
@@ -60,5 +92,5 @@ fn bytes(pid: i32, file: &str, fields: [&str; 2]) -> Option<u64> {
             line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok()
         })
     };
-    fields.into_iter().map(kib).sum::<Option<u64>>().map(|kib| kib << 10)
+    Some([kib(fields[0])? << 10, kib(fields[1])? << 10])
 }

@@ -16,6 +16,11 @@ pub const SOURCE_NAME: &str = "host";
 
 const HEADING: &str = "# Probed each time that the peer starts.\n";
 
+/// Stands for the host, which the site then probes.
+pub fn placeholder() -> Source {
+    Source::new(SOURCE_NAME, HEADING)
+}
+
 /// Whether a source was made here, and is not a user's file of the same name.
 pub fn is_probed(source: &Source) -> bool {
     source.name == SOURCE_NAME && source.bytes.starts_with(HEADING.as_bytes())

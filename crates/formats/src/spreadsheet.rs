@@ -2,6 +2,7 @@
 
 mod columns;
 mod numbers;
+mod parts;
 mod table;
 
 use crate::{
@@ -12,7 +13,7 @@ use crate::{
 };
 use columns::{Column, Field};
 use gridlore_model::{
-    PartKind, Term, hostlist,
+    PartKind, Term, Value, hostlist,
     term::gl,
     text::fold,
     units::{Quantity, Unit, split_number},
@@ -22,6 +23,7 @@ use oxigraph::model::{
     Literal,
     vocab::{rdf, rdfs},
 };
+use parts::counted;
 use table::Table;
 
 pub fn read(text: &str, out: &mut Description) -> Result<(), Problem> {
@@ -38,6 +40,12 @@ pub fn read(text: &str, out: &mut Description) -> Result<(), Problem> {
             out.warn(format!("skipped: this row looks like {kind}"));
         } else {
             let machine = row.machine(&own, out).map_err(|cause| out.problem(cause))?;
+            if let Some(range) = parts::unbracketed_range(&machine.hosts) {
+                out.warn(format!(
+                    "`{}` is taken as one machine; a range is written `{range}`",
+                    machine.hosts
+                ));
+            }
             writer.write(machine, out);
         }
     }
@@ -49,8 +57,10 @@ pub fn read(text: &str, out: &mut Description) -> Result<(), Problem> {
 
 /// What people write in a cell that has no value.
 fn is_blank(cell: &str) -> bool {
-    let marks =
-        ["", "-", "--", "–", "—", "?", "n/a", "na", "#n/a", "none", "null", "nan", "unknown"];
+    let marks = [
+        "", "-", "--", "–", "—", "?", "n/a", "na", "#n/a", "none", "null", "(null)", "nan",
+        "unknown",
+    ];
     marks.iter().any(|mark| cell.eq_ignore_ascii_case(mark))
 }
 
@@ -117,14 +127,6 @@ struct Row<'a> {
     numbers: &'a Numbers,
 }
 
-/// Splits `2x A100` into its count and its model.
-fn counted(text: &str) -> (Option<u32>, &str) {
-    let split = text.split_once(['x', 'X', '×', '*']);
-    split
-        .and_then(|(count, model)| Some((Some(count.trim().parse().ok()?), model.trim())))
-        .unwrap_or((None, text))
-}
-
 impl Row<'_> {
     fn cell(&self, field: &Field) -> Option<(&Column, &str)> {
         let index = self.columns.iter().position(|column| column.field == *field)?;
@@ -145,8 +147,8 @@ impl Row<'_> {
         } else if ["total", "totals", "sum", "subtotal", "grandtotal"].contains(&first.as_str()) {
             Some("a total")
         } else if filled.len() == 1
-            && header.len() > 1
-            && filled[0].replace(", ", ",").contains(' ')
+            && (first.is_empty()
+                || (header.len() > 1 && filled[0].replace(", ", ",").contains(' ')))
         {
             Some("a note")
         } else {
@@ -206,6 +208,19 @@ impl Row<'_> {
         Ok(self.amounts(field, quantity, 1)?[0])
     }
 
+    /// The sum of a cell such as `2x 960GB + 4TB`.
+    fn disk(&self) -> Result<Option<f64>, String> {
+        let Some((column, cell)) = self.cell(&Field::Disk) else { return Ok(None) };
+        let disks = cell.split('+').map(str::trim).map(counted);
+        disks
+            .map(|(count, size)| {
+                Ok(f64::from(count.unwrap_or(1))
+                    * self.number(column, size, Some(Quantity::Size))?)
+            })
+            .sum::<Result<f64, _>>()
+            .map(Some)
+    }
+
     fn count(&self, field: &Field) -> Result<Option<u32>, String> {
         match (self.amount(field, None)?, self.cell(field)) {
             (Some(count), Some((column, cell))) if f64::from(count as u32) != count => {
@@ -236,7 +251,7 @@ impl Row<'_> {
         let mut facts = Facts::default()
             .number(gl::CORES, self.count(&Field::Cores)?.map(f64::from))
             .number(gl::MEMORY, self.amount(&Field::Memory, Some(Quantity::Size))?)
-            .number(gl::DISK, self.amount(&Field::Disk, Some(Quantity::Size))?);
+            .number(gl::DISK, self.disk()?);
         for OwnProperty { column, term, kind } in own {
             let Some(cell) = self.cells.get(*column).filter(|cell| !is_blank(cell)) else {
                 continue;
@@ -257,23 +272,22 @@ impl Row<'_> {
         Ok(machine)
     }
 
-    /// The parts in a cell such as `2x A100 + 2x T4`.
     fn parts(&self, field: &Field) -> Vec<(Option<u32>, Option<&str>)> {
-        let pieces = self.text(field).into_iter().flat_map(|cell| cell.split('+')).map(str::trim);
-        let parts: Vec<_> = pieces
-            .filter(|piece| !piece.is_empty())
-            .map(counted)
-            .map(|(n, model)| (n, Some(model)))
-            .collect();
-        if parts.is_empty() { vec![(None, None)] } else { parts }
+        parts::split(self.text(field).unwrap_or_default())
     }
 
     fn add_gpus(&self, machine: &mut Machine) -> Result<(), String> {
-        let (mut total, mut parts) = (self.count(&Field::Gpus)?, self.parts(&Field::Gpu));
-        // Without a `gpus` column, a small number under `gpu` is a count and not a model.
-        let only_count = self.text(&Field::Gpu).and_then(|cell| cell.parse::<u32>().ok());
-        if let Some(count) = only_count.filter(|count| total.is_none() && *count <= 128) {
-            (total, parts) = (Some(count), vec![(None, None)]);
+        // Without the other, either of `gpus` and `gpu` may hold a count, a model, or both.
+        let is_count = |cell: &str| cell.parse::<u32>().is_ok_and(|count| count <= 128);
+        let (total, parts) = match (self.text(&Field::Gpus), self.text(&Field::Gpu)) {
+            (Some(cell), None) if cell.contains(char::is_alphabetic) => {
+                (None, self.parts(&Field::Gpus))
+            }
+            (None, Some(cell)) if is_count(cell) => (self.count(&Field::Gpu)?, vec![(None, None)]),
+            _ => (self.count(&Field::Gpus)?, self.parts(&Field::Gpu)),
+        };
+        if total == Some(0) {
+            machine.facts.0.push((gl::GPUS, Value::Number(0.0)));
         }
         let counts: Vec<u32> = match (total, &parts[..]) {
             (Some(0), _) | (None, [(None, None)]) => return Ok(()),

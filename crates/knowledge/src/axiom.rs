@@ -6,7 +6,7 @@ use crate::{
 };
 use gridlore_formats::Problem;
 use gridlore_model::{Op, Term, Value, term::gl, units::Unit};
-use std::collections::HashSet;
+use std::{collections::HashSet, slice::from_ref};
 
 pub const MAX_CLASS_DEPTH: usize = 24;
 /// The most names and restrictions in one class expression.
@@ -61,7 +61,10 @@ impl Axiom {
     pub fn about(&self) -> Vec<&Term> {
         match self {
             Self::SubClass(narrow, wide) => {
-                narrow.named().into_iter().chain(wide.named()).collect()
+                let narrow =
+                    if let Class::Or(members) = narrow { members } else { from_ref(narrow) };
+                let wide = if let Class::And(members) = wide { members } else { from_ref(wide) };
+                narrow.iter().chain(wide).filter_map(Class::named).collect()
             }
             Self::SubProperty(a, b) | Self::Disjoint(a, b) => vec![a, b],
             Self::Domain(term, _)
@@ -194,6 +197,8 @@ fn stated(
             }
             vec![Axiom::SubClass(class(Some(subject))?, wide)]
         }
+        // A named range is read where it is used.
+        "equivalentClass" if range_of(graph, subject).is_some() => vec![],
         "equivalentClass" => equivalent(class(Some(subject))?, class(edge.node())?),
         "intersectionOf" | "unionOf" if graph.name(subject).is_some() => equivalent(
             Class::Named(named()?),
@@ -221,7 +226,7 @@ fn stated(
                 )?,
             )]
         }
-        "capability" | "feature" | "bandwidth" if is_schema() => {
+        "capability" | "feature" | "bandwidth" | "memory" | "cores" | "disk" if is_schema() => {
             vec![Axiom::Fact(
                 named()?,
                 edge.predicate.clone(),
@@ -272,6 +277,13 @@ fn stated(
         }
         _ => vec![],
     })
+}
+
+/// The edge to the bounds of a numeric range, which may have been given a name.
+pub fn range_of(graph: &Graph, node: Node) -> Option<&Edge> {
+    let defined =
+        || graph.edge(graph.edge(node, &owl::EQUIVALENT_CLASS)?.node()?, &owl::WITH_RESTRICTIONS);
+    graph.edge(node, &owl::WITH_RESTRICTIONS).or_else(defined)
 }
 
 fn equivalent(a: Class, b: Class) -> Vec<Axiom> {
@@ -349,7 +361,7 @@ impl Reader<'_> {
     /// The bounds of a datatype, or `None` if the node is no datatype.
     fn data_range(&self, node: Node) -> Result<Option<Vec<(Op, Value)>>, String> {
         let graph = self.graph;
-        let Some(facets) = graph.edge(node, &owl::WITH_RESTRICTIONS) else {
+        let Some(facets) = range_of(graph, node) else {
             let plain = |term: &Term| {
                 term.as_str()[1..].starts_with(xsd::NAMESPACE) || w3c::name(term) == Some("Literal")
             };

@@ -5,17 +5,17 @@ use crate::{
     axiom::{self, Axiom, Axioms, Class},
     common::COMMON,
     export::Exporter,
-    graph::{Graph, Object},
+    graph::{Edge, Graph, Object},
     links, ontology,
     reason::{Individual, Reasoner},
-    schema::Schema,
+    schema::{MAX_ABOVE, MAX_HIERARCHY, Schema},
     shapes::Shaper,
 };
-use gridlore_formats::{Problem, Source, host, site_term};
+use gridlore_formats::{Description, Problem, Source, host, site_term};
 use gridlore_model::{
-    Shape, SiteName, Term, hostlist, term::gl, text::did_you_mean, topology::Topology,
+    PartKind, Shape, SiteName, Term, hostlist, term::gl, text::did_you_mean, topology::Topology,
 };
-use oxigraph::model::Literal;
+use oxigraph::model::{Literal, Triple};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 /// What a site publishes of itself.
@@ -109,16 +109,10 @@ impl Inferred {
         for source in loaded {
             warnings.extend(graph.add(gridlore_formats::read(source, site)?));
         }
-        // An admin's own description of the host replaces the probed one.
         for source in probed {
-            let description = gridlore_formats::read(source, site)?;
-            let name = description
-                .triples
-                .iter()
-                .find(|(triple, _)| triple.predicate.as_str() == gl::NAME.iri());
-            if !name.is_some_and(|(triple, _)| names_machine(&graph, &triple.object)) {
-                warnings.extend(graph.add(description));
-            }
+            let mut description = gridlore_formats::read(source, site)?;
+            keep_unstated(&graph, &mut description);
+            warnings.extend(graph.add(description));
         }
         single_out_hosts(site, &mut graph);
 
@@ -163,6 +157,7 @@ impl Inferred {
         let mut schema = COMMON.schema.clone();
         imported.into_iter().for_each(|(axiom, owner)| schema.add(axiom, &Some(owner)));
         axioms.found.iter().for_each(|found| schema.add(&found.axiom, &Some(site.clone())));
+        check_depth(&graph, &axioms, &schema)?;
         for found in &axioms.found {
             warnings.extend(
                 fault(&found.axiom, &schema).map(|cause| graph.problem(found.origin, cause)),
@@ -173,6 +168,76 @@ impl Inferred {
         warnings.extend(more);
         Ok(Self { site: site.clone(), graph, schema, axioms, individuals, uses, warnings })
     }
+}
+
+/// Leaves of the probed host only what the admin's own description of it does not state.
+fn keep_unstated(graph: &Graph, probed: &mut Description) {
+    let naming =
+        probed.triples.iter().find(|(triple, _)| triple.predicate.as_str() == gl::NAME.iri());
+    let Some((Triple { subject: host, object: name, .. }, _)) =
+        naming.cloned().filter(|(triple, _)| names_machine(graph, &triple.object))
+    else {
+        return;
+    };
+    let own = graph
+        .find(&Term::from_iri(host.to_string().trim_matches(['<', '>'])))
+        .map(|node| graph.edges(node));
+    // With properties of its own in play, there is no telling here what it states.
+    let is_mapped = |edge: &Edge| {
+        graph.find(&edge.predicate).is_some_and(|property| {
+            graph.edges(property).iter().any(|edge| {
+                edge.predicate.name().ends_with("PropertyOf")
+                    || edge.predicate.name() == "equivalentProperty"
+            })
+        })
+    };
+    let is_named = |edges: &&[Edge]| {
+        edges.iter().any(|edge| {
+            edge.predicate == gl::NAME
+                && matches!(&edge.object, Object::Literal(own) if name == own.clone().into())
+        })
+    };
+    let Some(own) = own.filter(is_named).filter(|edges| !edges.iter().any(is_mapped)) else {
+        return probed.triples.clear();
+    };
+    let stated = own.iter().map(|edge| {
+        if edge.predicate == gl::GPUS {
+            PartKind::Gpu.property().iri()
+        } else {
+            edge.predicate.iri()
+        }
+    });
+    let stated: HashSet<String> = stated.collect();
+    probed.triples.retain(|(triple, _)| {
+        triple.subject != host || !stated.contains(triple.predicate.as_str())
+    });
+}
+
+/// Refuses hierarchies so deep that walking them would take any peer too long.
+fn check_depth(graph: &Graph, axioms: &Axioms, schema: &Schema) -> Result<(), Problem> {
+    let (mut total, mut seen) = (0, HashSet::new());
+    for found in &axioms.found {
+        let (term, index) = match &found.axiom {
+            Axiom::SubClass(Class::Named(term), _) => (term, &schema.wider),
+            Axiom::SubProperty(term, _) => (term, &schema.wider_properties),
+            Axiom::Succeeds(term, _) => (term, &schema.earlier),
+            _ => continue,
+        };
+        let above = if seen.insert((term, std::ptr::from_ref(index))) {
+            index.closure(term).take(MAX_ABOVE + 2).count() - 1
+        } else {
+            0
+        };
+        total += above;
+        if above > MAX_ABOVE || total > MAX_HIERARCHY {
+            let cause = format!(
+                "at most {MAX_ABOVE} terms may be above one, and {MAX_HIERARCHY} above all together; `{}` passes that",
+                term.name()
+            );
+            return Err(graph.problem(found.origin, cause));
+        }
+    }
+    Ok(())
 }
 
 fn names_machine(graph: &Graph, name: &oxigraph::model::Term) -> bool {
@@ -238,8 +303,7 @@ fn fault(axiom: &Axiom, schema: &Schema) -> Option<String> {
     match axiom {
         Axiom::SubClass(narrow, wide) => {
             let disjoint = narrow.named().and_then(|class| {
-                let above: BTreeSet<Term> =
-                    schema.wider.closure(class).take(crate::reason::MAX_CLASSES).collect();
+                let above: BTreeSet<Term> = schema.wider.closure(class).collect();
                 let (a, b) = above.iter().find_map(|a| {
                     Some((a, &schema.disjoint.of(a).iter().find(|(b, _)| above.contains(b))?.0))
                 })?;

@@ -3,9 +3,12 @@
 
 use crate::{
     axiom::Class,
+    links::site_of,
     schema::{Index, Schema},
 };
-use gridlore_model::{Expr, Op, PartKind, Term, Test, expr::MAX_NODES, why::Step};
+use gridlore_model::{
+    Expr, Op, PartKind, Term, Test, Value, expr::MAX_NODES, matcher::compares, term::gl, why::Step,
+};
 use std::collections::BTreeSet;
 
 /// A definition that is too large, or nests too deeply, to be a filter.
@@ -115,17 +118,41 @@ impl<'a> Expander<'a> {
                 });
                 Expr::any(parts.collect::<Result<Vec<_>, _>>()?)
             }
-            Class::Values(property, bounds) => {
-                match self.schema.bounds(property, bounds).as_deref() {
-                    Ok([(op, value)]) if *op != Op::Ne => {
-                        Expr::Test(Test::Compare(self.properties(property), *op, value.clone()))
-                    }
-                    Ok(bounds) => {
-                        Expr::Test(Test::Range(self.properties(property), bounds.to_vec()))
-                    }
-                    Err(_) => Expr::FALSE,
-                }
-            }
+            Class::Values(property, bounds) => match self.schema.bounds(property, bounds) {
+                Ok(bounds) => self.values(property, &bounds, in_part, depth)?,
+                Err(_) => Expr::FALSE,
+            },
         })
+    }
+
+    fn values(
+        &mut self,
+        property: &Term,
+        bounds: &[(Op, Value)],
+        in_part: bool,
+        depth: usize,
+    ) -> Result<Expr, TooLarge> {
+        let (schema, properties) = (self.schema, self.properties(property));
+        let stated = match bounds {
+            [(Op::Eq, Value::Term(site))] if properties.contains(&gl::SITE) => {
+                return Ok(site_of(site).map_or(Expr::FALSE, |site| Expr::Test(Test::Site(site))));
+            }
+            [(op, value)] if *op != Op::Ne => Test::Compare(properties, *op, value.clone()),
+            _ => Test::Range(properties, bounds.to_vec()),
+        };
+        // A site may give its own property's value to a whole class, whose members never heard of it.
+        let (owner, mut ways) = (property.owner(), vec![Expr::Test(stated)]);
+        for class in schema.classes.iter().filter(|class| owner.is_some() && class.owner() == owner)
+        {
+            let passes =
+                |value: Value| bounds.iter().all(|(op, asked)| compares(&value, *op, asked));
+            let given = schema.facts.of(class).iter().any(|((of, value), _)| {
+                of == property && schema.measure(property).read(value).is_ok_and(passes)
+            });
+            if given {
+                ways.push(self.named(class, in_part, depth + 1)?);
+            }
+        }
+        Ok(Expr::any(ways))
     }
 }

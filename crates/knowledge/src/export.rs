@@ -1,10 +1,11 @@
 //! A site's knowledge as N-Triples: what it publishes, and what SPARQL sees.
 
 use crate::{
+    axiom::{Axiom, Found, range_of},
     base::Inferred,
     graph::{Edge, Node, Object},
     schema::Measure,
-    w3c::{self, owl, rdf},
+    w3c::{self, owl, rdf, rdfs},
 };
 use flate2::{Compression, write::GzEncoder};
 use gridlore_formats::{site_iri, site_term};
@@ -30,6 +31,7 @@ struct Writer<'a, W> {
     renamed: HashMap<Node, Term>,
     /// Blank nodes are numbered as they are met, so the text changes only when its triples do.
     blanks: HashMap<Node, usize>,
+    blank_prefix: char,
     vocabulary: HashMap<Term, (String, Measure)>,
 }
 
@@ -40,6 +42,7 @@ impl<'a, W: Write> Writer<'a, W> {
             out,
             renamed: HashMap::new(),
             blanks: HashMap::new(),
+            blank_prefix: 'b',
             vocabulary: HashMap::new(),
         }
     }
@@ -48,7 +51,7 @@ impl<'a, W: Write> Writer<'a, W> {
         let next = self.blanks.len();
         match self.renamed.get(&node).or(self.inferred.graph.name(node)) {
             Some(term) => format!("<{}>", term.iri()),
-            None => format!("_:b{}", self.blanks.entry(node).or_insert(next)),
+            None => format!("_:{}{}", self.blank_prefix, self.blanks.entry(node).or_insert(next)),
         }
     }
 
@@ -75,6 +78,34 @@ impl<'a, W: Write> Writer<'a, W> {
             Object::Literal(literal) => literal.to_string(),
         };
         self.triple(subject, &edge.predicate, &object);
+    }
+
+    /// The triples that state these axioms, with their class expressions and named ranges.
+    fn axioms<'b>(&mut self, axioms: impl DoubleEndedIterator<Item = &'b Found>) {
+        let graph = &self.inferred.graph;
+        let mut pending: Vec<(Node, usize)> =
+            axioms.rev().map(|found| (found.subject, found.edge)).collect();
+        let (mut written, mut opened) = (BTreeSet::new(), BTreeSet::new());
+        while let Some((node, index)) = pending.pop() {
+            if !written.insert((node, index)) {
+                continue;
+            }
+            let (subject, edge) = (self.node(node), &graph.edges(node)[index]);
+            self.edge(&subject, edge);
+            let is_piece = |piece: &Node| {
+                graph.name(*piece).is_none()
+                    || range_of(graph, *piece).is_some()
+                    || (*piece == node && edge.predicate == owl::ON_PROPERTY)
+            };
+            for piece in [node]
+                .into_iter()
+                .chain(edge.node())
+                .filter(is_piece)
+                .filter(|piece| opened.insert(*piece))
+            {
+                pending.extend((0..graph.edges(piece).len()).map(|index| (piece, index)));
+            }
+        }
     }
 
     /// Everything that holds of an individual, with amounts as numbers in each property's unit.
@@ -156,35 +187,55 @@ impl<'a> Exporter<'a> {
     }
 
     /// The axioms about the site's own terms, and a declaration of each such term that it uses.
+    ///
+    /// What the site says of a foreign term stays at home. Where its own terms depend on that, the
+    /// axioms are published about a stand-in in its own namespace.
     pub fn ontology(&self) -> Vec<u8> {
-        let Inferred { graph, axioms, individuals, .. } = self.inferred;
+        let Inferred { graph, axioms, individuals, site, .. } = self.inferred;
         let mut writer = Writer::new(self.inferred, Vec::new());
-        let own = axioms
+        let is_own = |found: &&Found| found.axiom.about().iter().any(|term| self.is_own(term));
+        writer.axioms(axioms.found.iter().filter(is_own));
+
+        let mut mapped: HashMap<&Term, Vec<&Found>> = HashMap::new();
+        for found in axioms.found.iter().filter(|found| {
+            !is_own(found)
+                && !matches!(
+                    found.axiom,
+                    Axiom::Comment(..) | Axiom::IsClass(_) | Axiom::IsProperty(_)
+                )
+        }) {
+            found
+                .axiom
+                .about()
+                .into_iter()
+                .filter(|term| term.is_foreign() && w3c::name(term).is_none())
+                .for_each(|term| mapped.entry(term).or_default().push(found));
+        }
+        let mut bridges: Vec<&Found> = axioms
             .found
             .iter()
-            .filter(|found| found.axiom.about().iter().any(|term| self.is_own(term)));
-        let mut pending: Vec<(Node, usize)> =
-            own.rev().map(|found| (found.subject, found.edge)).collect();
-        let (mut written, mut opened) = (BTreeSet::new(), BTreeSet::new());
-        while let Some((node, index)) = pending.pop() {
-            if !written.insert((node, index)) {
-                continue;
-            }
-            let (subject, edge) = (writer.node(node), &graph.edges(node)[index]);
-            writer.edge(&subject, edge);
-            let is_piece = |piece: &Node| {
-                graph.name(*piece).is_none()
-                    || (*piece == node && edge.predicate == owl::ON_PROPERTY)
-            };
-            for piece in [node]
-                .into_iter()
-                .chain(edge.node())
-                .filter(is_piece)
-                .filter(|piece| opened.insert(*piece))
+            .filter(is_own)
+            .filter(|found| found.axiom.terms().iter().any(|term| mapped.contains_key(term)))
+            .collect();
+        let mut next = 0;
+        while let Some(found) = bridges.get(next).copied() {
+            next += 1;
+            for (term, more) in
+                found.axiom.terms().into_iter().filter_map(|term| mapped.remove_entry(term))
             {
-                pending.extend((0..graph.edges(piece).len()).map(|index| (piece, index)));
+                let stand_in = site_term(site, &term.iri());
+                let relation = if self.inferred.schema.properties.contains(term) {
+                    rdfs::SUB_PROPERTY_OF
+                } else {
+                    rdfs::SUB_CLASS_OF
+                };
+                writer.triple(term.as_str(), &relation, &format!("<{}>", stand_in.iri()));
+                writer.renamed.extend(graph.find(term).map(|node| (node, stand_in)));
+                bridges.extend(more);
             }
         }
+        writer.blank_prefix = 'm';
+        writer.axioms(bridges.into_iter());
         let (mut classes, mut properties) = (BTreeSet::new(), BTreeSet::new());
         for individual in individuals {
             classes.extend(individual.classes.keys().filter(|class| !class.is_common()));

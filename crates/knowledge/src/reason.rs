@@ -4,10 +4,10 @@ use crate::{
     axiom::Class,
     graph::{Edge, Graph, Node, Origin},
     recognise::{Recognised, recognise},
-    schema::{Measure, Schema},
+    schema::{MAX_ABOVE, Measure, Schema},
     w3c::{self, rdf},
 };
-use gridlore_formats::{Problem, site_term};
+use gridlore_formats::{Problem, site_iri, site_term};
 use gridlore_model::{
     PartKind, SiteName, Term, Value,
     matcher::compares,
@@ -163,6 +163,10 @@ impl<'a> Reasoner<'a> {
             loop {
                 let known = this.individuals[node].classes.len();
                 this.recognise(node)?;
+                for part in this.link_inherited_parts(node)? {
+                    parents[part].push(node);
+                    queue.push_back(part);
+                }
                 this.inherit(node);
                 for (definition, class, reason) in &rules {
                     if !this.individuals[node].is(class) && this.meets(node, definition) {
@@ -211,14 +215,14 @@ impl<'a> Reasoner<'a> {
     fn lineage(&mut self, property: &Term) -> Rc<Lineage> {
         let schema = self.schema;
         let lineage = self.lineages.entry(property.clone()).or_insert_with(|| {
-            let reason = |step: Option<(Term, Author)>| {
-                step.map_or(Reason::Stated, |(_, by)| Reason::From(property.clone(), by))
+            let reason = |by: Option<&Author>| {
+                by.map_or(Reason::Stated, |by| Reason::From(property.clone(), by.clone()))
             };
             let properties = schema
                 .wider_properties
                 .walk(property)
-                .into_iter()
-                .map(|(wider, step)| (wider, reason(step)));
+                .take(MAX_ABOVE)
+                .map(|(wider, by)| (wider, reason(by)));
             Rc::new(Lineage { measure: schema.measure(property), properties: properties.collect() })
         });
         lineage.clone()
@@ -319,6 +323,26 @@ impl<'a> Reasoner<'a> {
         Ok(())
     }
 
+    /// Gives an individual the parts that `owl:hasValue` gives its classes, and returns the new ones.
+    fn link_inherited_parts(&mut self, node: Node) -> Result<Vec<Node>, Problem> {
+        let (schema, this) = (self.schema, &self.individuals[node]);
+        let facts = this.classes.keys().flat_map(|class| schema.facts.of(class));
+        let parts = facts.filter_map(|((property, value), _)| {
+            let Value::Term(part) = value else { return None };
+            let part = self.graph.find(part).filter(|_| *property != gl::FEATURE)?;
+            let kind = PartKind::ALL.into_iter().find(|kind| {
+                schema.wider_properties.closure(property).any(|wider| wider == kind.property())
+            })?;
+            (!this.links.contains(&(kind.property(), part))).then_some((kind, part))
+        });
+        let parts: std::collections::BTreeSet<_> = parts.collect();
+        for &(kind, part) in &parts {
+            self.individuals[node].links.push((kind.property(), part));
+            self.classify(part, kind.class(), Reason::Stated)?;
+        }
+        Ok(parts.into_iter().map(|(_, part)| part).collect())
+    }
+
     /// Works out anew what an individual has by virtue of its classes and its parts.
     fn inherit(&mut self, node: Node) {
         let (schema, origin) = (self.schema, self.graph.origin(node));
@@ -345,7 +369,7 @@ impl<'a> Reasoner<'a> {
         }
         let mut facts = Vec::new();
         for &(class, property, value, by) in &inherited {
-            let is_rating = [gl::CAPABILITY, gl::BANDWIDTH].contains(property);
+            let is_rating = property.is_common() && value.number().is_some();
             let outranked = inherited.iter().any(|(other, same, ..)| {
                 is_rating
                     && *same == property
@@ -371,6 +395,11 @@ impl<'a> Reasoner<'a> {
             .reduce(|a, b| a + b);
         if this.is(&gl::MACHINE) {
             facts.push((gl::GPUS, Value::Number(gpus.unwrap_or(0.0)), Reason::Stated));
+            facts.push((
+                gl::SITE,
+                Value::Term(Term::from_iri(site_iri(self.site).as_str())),
+                Reason::Stated,
+            ));
         }
 
         let this = &mut self.individuals[node];

@@ -118,12 +118,17 @@ pub fn recognise(
         PartKind::Cpu => !COMMON.instruction_sets.contains(class),
         PartKind::Network => true,
     };
+    let is_superchip = best.as_ref().is_some_and(|(class, _)| class.as_str() == "GH200");
     Recognised {
         fully: flags.is_some()
             || model.is_none_or(|model| named(model).is_some())
             || best.as_ref().is_some_and(|(class, _)| is_specific(class)),
         classes: best.into_iter().chain(vendor).collect(),
-        amount: texts.last().filter(|_| model.is_some()).and_then(|model| amount(kind, model)),
+        // The size in a GH200's name is that of its CPU's memory.
+        amount: texts
+            .last()
+            .filter(|_| model.is_some() && !is_superchip)
+            .and_then(|model| amount(kind, model)),
         features,
     }
 }

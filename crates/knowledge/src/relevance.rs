@@ -4,11 +4,14 @@
 //! a subject, or are joined by `gl:cpu`, `gl:gpu` or `gl:network`, can only be met by a site that
 //! uses all their classes and properties.
 
-use crate::sparql::{Failure, prefixes};
+use crate::{
+    Vocabulary,
+    sparql::{self, Failure, Published},
+};
 use gridlore_model::{PartKind, SiteName, Term, term::gl};
 use serde::{Deserialize, Serialize};
 use spargebra::{
-    Query, SparqlParser,
+    Query,
     algebra::{
         AggregateExpression, Expression, GraphPattern, OrderExpression, PropertyPathExpression,
     },
@@ -41,12 +44,14 @@ struct Need {
 pub fn relevant_sites(
     query: &str,
     sites: &[(SiteName, Fingerprints)],
+    ontologies: &[Published],
 ) -> Result<Vec<SiteName>, Failure> {
     let names: Vec<SiteName> = sites.iter().map(|(site, _)| site.clone()).collect();
-    let parser = prefixes(&names)
-        .try_fold(SparqlParser::new(), |parser, (prefix, iri)| parser.with_prefix(prefix, iri))?;
+    let query = sparql::parse(query, &names)?;
+    let open =
+        sparql::open_terms(&query, &Vocabulary::new(&names, &sparql::ontologies(ontologies)));
     let mut needs = Vec::new();
-    match parser.parse_query(query)? {
+    match query {
         Query::Select { pattern, .. }
         | Query::Construct { pattern, .. }
         | Query::Ask { pattern, .. } => walk(&pattern, &[], &mut needs),
@@ -54,7 +59,10 @@ pub fn relevant_sites(
     }
     let meets = |need: &Need, (site, has): &(SiteName, Fingerprints)| {
         need.site.as_ref().is_none_or(|only| only.as_ref() == Some(site))
-            && need.terms.iter().all(|term| has.0.binary_search(&fingerprint(term)).is_ok())
+            && need
+                .terms
+                .iter()
+                .all(|term| open.contains(term) || has.0.binary_search(&fingerprint(term)).is_ok())
     };
     Ok(sites
         .iter()

@@ -49,12 +49,21 @@ impl<'a> Vocabulary<'a> {
     pub fn new(members: &'a [SiteName], ontologies: &'a Ontologies) -> Self {
         let mut schema = Cow::Borrowed(&COMMON.schema);
         for (site, ontology) in ontologies {
+            schema.to_mut().owners_only = true;
             ontology
                 .axioms
                 .iter()
                 .for_each(|axiom| schema.to_mut().add(axiom, &Some(site.clone())));
         }
         Self { schema, ontologies, members }
+    }
+
+    /// Whether a site's term can hold of machines whose owners do not know it.
+    pub(crate) fn reaches_other_sites(&self, term: &Term) -> bool {
+        let mut expander = Expander::new(&self.schema);
+        expander.properties(term).iter().any(|covered| covered.owner() != term.owner())
+            || expander.class(term, false).is_err()
+            || !expander.definitions.is_empty()
     }
 
     /// The clauses of `query`, which was parsed from `text`.
@@ -379,7 +388,11 @@ impl<'a> Vocabulary<'a> {
                 "compare it with `=` or `!=`".to_owned(),
             )),
         };
-        let value = match (property.as_str(), self.schema.measure(property)) {
+        let counts_gpus = expander.properties(property).contains(&gl::GPUS);
+        let value = match (
+            if counts_gpus { "gpus" } else { property.as_str() },
+            self.schema.measure(property),
+        ) {
             ("site", _) => return equality(Test::Site(self.member(word, text)?)),
             ("name", _) => {
                 let names = hostlist::expand(text)

@@ -10,7 +10,7 @@ use gridlore_model::{
     term::gl,
     units::{MAX_AMOUNT, Quantity, Unit},
 };
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
 /// For each term, what axioms say of it and whose each axiom is.
 #[derive(Clone)]
@@ -33,25 +33,25 @@ impl<T> Index<T> {
 }
 
 impl Index<Term> {
-    /// `start` and all that it leads to, nearest first, each with the step that reached it.
-    pub fn walk(&self, start: &Term) -> Vec<(Term, Option<(Term, Author)>)> {
-        let mut seen = HashSet::from([start.clone()]);
-        let mut found = vec![(start.clone(), None)];
-        let mut next = 0;
-        while let Some((from, _)) = found.get(next).cloned() {
-            let new = self.of(&from).iter().filter(|(to, _)| seen.insert(to.clone()));
-            found
-                .extend(new.map(|(to, author)| (to.clone(), Some((from.clone(), author.clone())))));
-            next += 1;
-        }
-        found
+    /// `start` and all that it leads to, nearest first, each with the author of the step that reached it.
+    pub fn walk<'a>(
+        &'a self,
+        start: &Term,
+    ) -> impl Iterator<Item = (Term, Option<&'a Author>)> + use<'a> {
+        let (mut seen, mut pending) = (HashSet::new(), VecDeque::from([(start.clone(), None)]));
+        let start = start.clone();
+        std::iter::from_fn(move || {
+            let (term, by) = pending.pop_front()?;
+            let new = self.of(&term).iter().filter(|(to, _)| *to != start && seen.insert(to));
+            pending.extend(new.map(|(to, by)| (to.clone(), Some(by))));
+            Some((term, by))
+        })
     }
 
-    pub fn closure(&self, start: &Term) -> impl Iterator<Item = Term> + use<> {
-        self.walk(start).into_iter().map(|(term, _)| term)
+    pub fn closure<'a>(&'a self, start: &Term) -> impl Iterator<Item = Term> + use<'a> {
+        self.walk(start).map(|(term, _)| term)
     }
 }
-
 #[derive(Clone, Default)]
 pub struct Schema {
     pub wider: Index<Term>,
@@ -71,7 +71,15 @@ pub struct Schema {
     pub classes: BTreeSet<Term>,
     pub properties: BTreeSet<Term>,
     units: BTreeMap<Term, Unit>,
+    /// What a class's members must meet, which only serves to find contradictions.
+    pub requirements: Index<Class>,
+    /// Set where terms are looked up for a query: only a term's owner then says what is above it.
+    pub owners_only: bool,
 }
+
+/// The most terms that may be above one of a site's, and above all of them together.
+pub const MAX_ABOVE: usize = 256;
+pub const MAX_HIERARCHY: usize = 100_000;
 
 /// Common properties whose values are plain numbers.
 static NUMBERS: [Term; 4] = [gl::CORES, gl::GPUS, gl::COUNT, gl::CAPABILITY];
@@ -81,7 +89,9 @@ impl Schema {
         match axiom {
             Axiom::SubClass(narrow, wide) => self.add_subclass(narrow, wide, by),
             Axiom::SubProperty(narrow, wide) => {
-                self.wider_properties.add(narrow, wide.clone(), by);
+                if self.may_place(narrow, by) {
+                    self.wider_properties.add(narrow, wide.clone(), by);
+                }
                 self.narrower_properties.add(wide, narrow.clone(), by);
                 self.properties.extend([narrow.clone(), wide.clone()]);
             }
@@ -119,6 +129,19 @@ impl Schema {
         }
     }
 
+    fn may_place(&self, term: &Term, by: &Author) -> bool {
+        !self.owners_only || term.owner() == *by
+    }
+
+    /// The properties whose kind of value `property` shares. A common one has only its own.
+    fn lineage(&self, property: &Term) -> impl Iterator<Item = Term> {
+        self.wider_properties.closure(property).take(if property.is_common() {
+            1
+        } else {
+            MAX_ABOVE
+        })
+    }
+
     fn add_subclass(&mut self, narrow: &Class, wide: &Class, by: &Author) {
         self.classes.extend(narrow.named().into_iter().chain(wide.named()).cloned());
         match (narrow, wide) {
@@ -127,10 +150,13 @@ impl Schema {
                 any.iter().for_each(|narrow| self.add_subclass(narrow, wide, by))
             }
             (Class::Named(narrow), Class::Named(wide)) if narrow != wide => {
-                self.wider.add(narrow, wide.clone(), by);
+                if self.may_place(narrow, by) {
+                    self.wider.add(narrow, wide.clone(), by);
+                }
                 self.narrower.add(wide, narrow.clone(), by);
             }
-            (Class::Named(class), Class::Values(property, bounds)) => {
+            (Class::Named(class), Class::Values(property, bounds)) if self.may_place(class, by) => {
+                self.requirements.add(class, wide.clone(), by);
                 if let [(Op::Eq, value)] = &bounds[..] {
                     self.facts.add(class, (property.clone(), value.clone()), by);
                 }
@@ -145,14 +171,11 @@ impl Schema {
 
     /// The unit in which a property is stated: its own, or that of the nearest property above it.
     pub fn unit(&self, property: &Term) -> Option<Unit> {
-        self.wider_properties
-            .closure(property)
-            .find_map(|property| self.units.get(&property).copied())
+        self.lineage(property).find_map(|property| self.units.get(&property).copied())
     }
 
     pub fn measure(&self, property: &Term) -> Measure {
-        let is_number =
-            || self.wider_properties.closure(property).any(|property| NUMBERS.contains(&property));
+        let is_number = || self.lineage(property).any(|property| NUMBERS.contains(&property));
         match self.unit(property) {
             Some(unit) => Measure::Amount(unit),
             None if is_number() => Measure::Number,

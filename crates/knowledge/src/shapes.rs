@@ -1,6 +1,7 @@
 //! Checks the machines that the reasoner found, and groups them into shapes.
 
 use crate::{
+    axiom::Class,
     graph::{Graph, Node, Origin},
     reason::Individual,
     schema::Schema,
@@ -9,6 +10,7 @@ use gridlore_formats::Problem;
 use gridlore_model::{
     Part, PartKind, Shape, SiteName, Term, Thing, Value,
     hostlist::{self, MAX_HOSTS, MAX_NAME_BYTES},
+    matcher::compares,
     shape::{MAX_GPUS, MAX_PARTS, Reason},
     term::gl,
     why::successors_of,
@@ -232,9 +234,28 @@ impl<'a> Shaper<'a> {
                 thing.exact.iter().find(|class| class.is_common() && **class != kind.class());
             let known =
                 known.map_or(String::new(), |known| format!(", so it matches only as {known}"));
-            let example = ["zen4", "Hopper", "InfiniBand"][kind as usize];
+            let is = |vendor| thing.is(&Term::common(vendor));
+            let example = match kind {
+                PartKind::Cpu => {
+                    if is("Intel") {
+                        "icelake"
+                    } else {
+                        "zen4"
+                    }
+                }
+                PartKind::Gpu if is("Amd") => "CDNA3",
+                PartKind::Gpu if is("Intel") => "XeHPC",
+                PartKind::Gpu => {
+                    if is("Nvidia") {
+                        "Hopper"
+                    } else {
+                        "Gpu"
+                    }
+                }
+                PartKind::Network => "Ethernet",
+            };
             let cause = format!(
-                "the common ontology has no {} `{}`{known}; to place it, load an axiom such as `<{}> rdfs:subClassOf gl:{example} .`",
+                "the common ontology has no {} `{}`{known}; to place it, load an axiom with its real class, such as `<{}> rdfs:subClassOf gl:{example} .`",
                 kind.word(),
                 thing.model().unwrap_or_default(),
                 class.iri(),
@@ -349,7 +370,30 @@ impl<'a> Shaper<'a> {
                 self.warn(fact.origin, format!("{cause}; {used} is used"));
             }
         }
+        if this.is(&gl::MACHINE)
+            && let Some(bytes) = this.number(gl::MEMORY).filter(|bytes| (1.0..1e6).contains(bytes))
+        {
+            self.warn(graph.origin(node), format!("memory is in bytes, and a machine has only {bytes}; write \"{bytes}GiB\" for a unit"));
+        }
         for class in this.classes.keys() {
+            for (required, _) in self.schema.requirements.of(class) {
+                let Class::Values(property, bounds) = required else { continue };
+                let bounds = self.schema.bounds(property, bounds).unwrap_or_default();
+                let value = this
+                    .number(property.clone())
+                    .filter(|_| SINGLE.contains(property))
+                    .map(Value::Number);
+                if let Some(value) = value
+                    .filter(|value| !bounds.iter().all(|(op, bound)| compares(value, *op, bound)))
+                {
+                    let cause = format!(
+                        "{} is a {class}, which {}, but it has {value}",
+                        graph.show(node),
+                        self.schema.describe(required)
+                    );
+                    self.warn(graph.origin(node), format!("contradiction: {cause}"));
+                }
+            }
             for (other, _) in
                 self.schema.disjoint.of(class).iter().filter(|(other, _)| this.is(other))
             {

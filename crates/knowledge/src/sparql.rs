@@ -5,10 +5,11 @@
 
 pub use crate::relevance::{Fingerprints, relevant_sites};
 use crate::{
-    Ontology,
+    Ontologies, Ontology, Vocabulary,
     base::Inferred,
     common,
     export::Exporter,
+    schema::{MAX_ABOVE, MAX_HIERARCHY, Schema},
     w3c::{owl, rdf, rdfs, xsd},
 };
 use flate2::read::GzDecoder;
@@ -28,7 +29,7 @@ use oxigraph::{
 };
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     error::Error,
     io::{Read, Write},
     sync::Arc,
@@ -91,7 +92,7 @@ pub fn check_size(query: &str) -> Result<(), String> {
 }
 
 /// The prefixes that every query may use without declaring them: the usual ones, and each site's name.
-pub(crate) fn prefixes(sites: &[SiteName]) -> impl Iterator<Item = (String, String)> {
+fn prefixes(sites: &[SiteName]) -> impl Iterator<Item = (String, String)> {
     let usual = [
         ("gl", COMMON_NAMESPACE),
         ("rdf", rdf::NAMESPACE),
@@ -114,20 +115,7 @@ pub fn evaluate(
             evaluator.with_prefix(prefix, iri)
         })?;
     let prepared = evaluator.parse_query(query)?;
-    // The closures of the two hierarchies are inferred only for a query that can see them.
-    for hierarchy in
-        ["subClassOf", "subPropertyOf"].into_iter().filter(|hierarchy| query.contains(hierarchy))
-    {
-        let (step, equal) = (
-            format!("<{}{hierarchy}>", rdfs::NAMESPACE),
-            if hierarchy == "subClassOf" { "Class" } else { "Property" },
-        );
-        let update = format!(
-            "INSERT {{ ?a {step} ?b }} WHERE {{ ?a ({step}|<{}equivalent{equal}>)+ ?b FILTER(isIRI(?a) && isIRI(?b)) }}",
-            owl::NAMESPACE
-        );
-        SparqlEvaluator::new().parse_update(&update)?.on_store(store).execute()?;
-    }
+
     let serializer = QueryResultsSerializer::from_format(QueryResultsFormat::Json);
     match prepared.on_store(store).execute()? {
         QueryResults::Boolean(value) => drop(serializer.serialize_boolean_to_writer(out, value)?),
@@ -151,45 +139,126 @@ pub fn evaluate(
     Ok(Form::Results)
 }
 
+/// The sites' terms in a query that can hold of machines whose owners do not know them.
+pub(crate) fn open_terms(query: &spargebra::Query, vocabulary: &Vocabulary) -> BTreeSet<Term> {
+    let text = query.to_string();
+    let iris =
+        text.match_indices(SITE_NAMESPACE).filter_map(|(start, _)| text[start..].split_once('>'));
+    let terms: BTreeSet<Term> =
+        iris.map(|(iri, _)| Term::from_iri(iri)).filter(|term| term.owner().is_some()).collect();
+    terms.into_iter().filter(|term| vocabulary.reaches_other_sites(term)).collect()
+}
+
+pub(crate) fn parse(query: &str, sites: &[SiteName]) -> Result<spargebra::Query, Failure> {
+    let parser = prefixes(sites)
+        .try_fold(spargebra::SparqlParser::new(), |parser, (prefix, iri)| {
+            parser.with_prefix(prefix, iri)
+        })?;
+    Ok(parser.parse_query(query)?)
+}
+
+pub(crate) fn ontologies(published: &[Published]) -> Ontologies {
+    let with_text = published.iter().filter(|published| !published.ontology.is_empty());
+    with_text
+        .map(|Published { site, ontology, .. }| {
+            (site.clone(), Arc::new(Ontology::read(site, ontology.clone())))
+        })
+        .collect()
+}
+
 impl Dataset {
-    pub fn store(&self) -> Result<Store, Failure> {
-        let store = Store::new()?;
+    /// The graph that `query` is asked of. Each site's machines are derived as if it used the
+    /// query's terms, so that a defined class selects the same machines as it does in `find`.
+    pub fn store(&self, sites: &[SiteName], query: &str) -> Result<Store, Failure> {
+        let (store, query) = (Store::new()?, parse(query, sites)?);
         for source in common::sources() {
             store.load_from_slice(
                 RdfParser::from_format(RdfFormat::Turtle).rename_blank_nodes(),
                 &source.bytes,
             )?;
         }
-        let published = match self {
-            Self::Global(published) => published,
-            Self::Local { site, sources, imports } => {
-                let read = |import: &Published| {
-                    (
-                        import.site.clone(),
-                        Arc::new(Ontology::read(&import.site, import.ontology.clone())),
-                    )
-                };
-                let inferred = Inferred::new(site, sources, &imports.iter().map(read).collect())?;
-                load(&store, site, &Exporter::new(&inferred).everything()[..], &|_| true)?;
-                imports
-            }
-        };
+        let (Self::Global(published) | Self::Local { imports: published, .. }) = self;
+        let ontologies = ontologies(published);
+        let vocabulary = Vocabulary::new(sites, &ontologies);
+        let open = open_terms(&query, &vocabulary);
+        let uses = Source::new(
+            "query.nt",
+            open.iter()
+                .map(|term| format!("_:query <{}seeAlso> <{}> .\n", rdfs::NAMESPACE, term.iri()))
+                .collect::<String>(),
+        );
+        if let Self::Local { site, sources, .. } = self {
+            let inferred = Inferred::new(
+                site,
+                &[&sources[..], std::slice::from_ref(&uses)].concat(),
+                &ontologies,
+            )?;
+            load(&store, site, &Exporter::new(&inferred).everything()[..], &|triple| {
+                triple.predicate.as_str().strip_prefix(rdfs::NAMESPACE) != Some("seeAlso")
+                    || !triple.subject.is_blank_node()
+            })?;
+            add_hierarchies(&store, &inferred.schema)?;
+        }
         for Published { site, ontology, description } in published {
             let speaks_for_itself = |triple: &Triple| is_own_business(site, triple);
             load(&store, site, &ontology[..], &speaks_for_itself)?;
-            if !description.is_empty() {
-                load(
-                    &store,
-                    site,
-                    GzDecoder::new(&description[..]).take(MAX_DESCRIPTION_BYTES),
-                    &speaks_for_itself,
-                )?;
+            let unzipped = || GzDecoder::new(&description[..]).take(MAX_DESCRIPTION_BYTES);
+            let rederive = || {
+                let mut text = Vec::new();
+                unzipped().read_to_end(&mut text).ok()?;
+                let own = ontologies
+                    .get(site)
+                    .map(|ontology| Source::new("ontology.nt", ontology.text.clone()));
+                let sources: Vec<Source> = own
+                    .into_iter()
+                    .chain([Source::new("description.nt", text), uses.clone()])
+                    .collect();
+                Some(
+                    Exporter::new(&Inferred::new(site, &sources, &ontologies).ok()?)
+                        .description()
+                        .0,
+                )
+            };
+            match open
+                .iter()
+                .any(|term| term.owner().as_ref() != Some(site) && !description.is_empty())
+                .then(rederive)
+                .flatten()
+            {
+                Some(rederived) => {
+                    load(&store, site, GzDecoder::new(&rederived[..]), &speaks_for_itself)?
+                }
+                None => load(&store, site, unzipped(), &speaks_for_itself)?,
             }
         }
+        add_hierarchies(&store, &vocabulary.schema)?;
         Ok(store)
     }
 }
 
+/// Adds all that is above each class and property. A site gets no more of that than `load` allows it.
+fn add_hierarchies(store: &Store, schema: &Schema) -> Result<(), Failure> {
+    let (mut budgets, mut transaction) = (HashMap::new(), store.start_transaction()?);
+    let named = |term: &Term| NamedNode::new_unchecked(term.iri());
+    for (terms, index, step) in [
+        (&schema.classes, &schema.wider, rdfs::SUB_CLASS_OF),
+        (&schema.properties, &schema.wider_properties, rdfs::SUB_PROPERTY_OF),
+    ] {
+        for term in terms {
+            let budget = budgets.entry(term.owner()).or_insert(MAX_HIERARCHY);
+            for wider in index.closure(term).skip(1).take(MAX_ABOVE.min(*budget)) {
+                *budget -= 1;
+                transaction.insert(&ox::Quad::new(
+                    named(term),
+                    named(&step),
+                    named(&wider),
+                    GraphName::DefaultGraph,
+                ));
+            }
+        }
+    }
+    Ok(transaction.commit()?)
+}
 const MAX_DESCRIPTION_BYTES: u64 = 4 << 30;
 
 /// A site speaks only of itself and of what is in its namespace, and its machines' parts are its own.

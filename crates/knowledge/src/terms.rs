@@ -32,8 +32,13 @@ impl Vocabulary<'_> {
     /// The terms that `text` names, or else those that mention it; the flag tells which. `SITE:`
     /// gives a site's terms, and no text the roots of the common ontology and all sites' terms.
     pub fn search(&self, text: &str) -> (Vec<Entry>, bool) {
-        let of_sites: BTreeSet<&Term> =
-            self.ontologies.values().flat_map(|ontology| ontology.terms()).collect();
+        // Stand-ins for foreign terms have whole IRIs as their names.
+        let of_sites: BTreeSet<&Term> = self
+            .ontologies
+            .values()
+            .flat_map(|ontology| ontology.terms())
+            .filter(|term| !term.name().contains("%3A"))
+            .collect();
         let schema = &COMMON.schema;
         let common =
             schema.classes.iter().chain(&schema.properties).chain(COMMON.features.values());

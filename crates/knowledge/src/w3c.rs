@@ -12,12 +12,12 @@ macro_rules! vocabulary {
 vocabulary!(rdf, "http://www.w3.org/1999/02/22-rdf-syntax-ns#",
     TYPE "type", FIRST "first", REST "rest", NIL "nil", PROPERTY "Property");
 vocabulary!(rdfs, "http://www.w3.org/2000/01/rdf-schema#",
-    LABEL "label", COMMENT "comment");
+    SUB_CLASS_OF "subClassOf", SUB_PROPERTY_OF "subPropertyOf", LABEL "label", COMMENT "comment");
 vocabulary!(owl, "http://www.w3.org/2002/07/owl#",
     CLASS "Class", THING "Thing", SAME_AS "sameAs", INTERSECTION_OF "intersectionOf",
     UNION_OF "unionOf", ON_PROPERTY "onProperty", SOME_VALUES_FROM "someValuesFrom",
     HAS_VALUE "hasValue", WITH_RESTRICTIONS "withRestrictions", ON_DATATYPE "onDatatype",
-    MEMBERS "members");
+    MEMBERS "members", EQUIVALENT_CLASS "equivalentClass");
 vocabulary!(xsd, "http://www.w3.org/2001/XMLSchema#",);
 
 /// The name of a term of one of these four vocabularies, which never clash.

@@ -8,6 +8,9 @@ use serde::{Serialize, de::DeserializeOwned};
 /// The most memory that one decoded value may claim.
 pub const MAX_DECODED_BYTES: usize = 1 << 30;
 
+/// Input up to this size, as all from other peers is, may claim far less.
+const SMALL_INPUT_BYTES: usize = 8 << 20;
+
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
     #[error("it has format version {found}, and this gridlore reads version {expected}")]
@@ -29,8 +32,13 @@ pub fn decode<T: DeserializeOwned>(version: u8, bytes: &[u8]) -> Result<T, Decod
     if found != version {
         return Err(DecodeError::Version { found, expected: version });
     }
-    let config = bincode::config::standard().with_limit::<MAX_DECODED_BYTES>();
-    match bincode::serde::decode_from_slice(body, config) {
+    let config = bincode::config::standard();
+    let decoded = if body.len() <= SMALL_INPUT_BYTES {
+        bincode::serde::decode_from_slice(body, config.with_limit::<{ 12 * SMALL_INPUT_BYTES }>())
+    } else {
+        bincode::serde::decode_from_slice(body, config.with_limit::<MAX_DECODED_BYTES>())
+    };
+    match decoded {
         Ok((value, used)) if used == body.len() => Ok(value),
         Ok(_) => Err(DecodeError::Damaged("bytes follow its end".into())),
         Err(error) => Err(DecodeError::Damaged(error.to_string())),

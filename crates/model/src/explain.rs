@@ -132,8 +132,21 @@ impl Clauses<'_> {
     /// How far a machine is from one clause, given the clauses that it `met`.
     fn gap(&mut self, index: usize, met: u16, machine: Machine) -> Gap {
         let shape = machine.shape;
-        let clauses = self.clauses;
+        let (clauses, alone) = (self.clauses, self.truth(1 << index, machine));
         match &clauses[index].expr {
+            Expr::Test(Test::Compare(properties, ..))
+                if alone == Truth::False
+                    && numbers(&shape.thing, properties).next().is_none()
+                    && properties.iter().all(|property| shape.builtin(property).is_none()) =>
+            {
+                Gap::Other
+            }
+            Expr::Part(kind, condition)
+                if alone == Truth::True
+                    && !matches!(**condition, Expr::Test(Test::Compare(.., Value::Number(_)))) =>
+            {
+                Gap::OtherDevice(*kind)
+            }
             Expr::Test(Test::Gpus(op, asked)) => {
                 let have = self.matcher(met).matched_gpus(machine).count_ones();
                 Gap::amount([f64::from(have)], *op, f64::from(*asked))
@@ -161,7 +174,7 @@ impl Clauses<'_> {
                 _ => Gap::OtherPart(*kind),
             },
             Expr::Adapter(_) => Gap::OtherPart(PartKind::Network),
-            _ if self.truth(1 << index, machine) == Truth::Unknown => Gap::Unstated,
+            _ if alone == Truth::Unknown => Gap::Unstated,
             _ => Gap::Other,
         }
     }
@@ -181,10 +194,16 @@ fn numbers<'a>(thing: &'a Thing, properties: &'a [Term]) -> impl Iterator<Item =
 
 #[derive(Clone, Copy)]
 enum Gap {
-    Amount { have: f64, op: Op, asked: f64 },
+    Amount {
+        have: f64,
+        op: Op,
+        asked: f64,
+    },
     Unstated,
     NoPart(PartKind),
     OtherPart(PartKind),
+    /// A part meets the clause, but not the one that meets the others.
+    OtherDevice(PartKind),
     Other,
 }
 
@@ -202,7 +221,7 @@ impl Gap {
                 (have - asked).abs() / have.abs().max(asked.abs()).max(1e-9)
             }
             Self::Unstated => 0.9,
-            Self::OtherPart(_) | Self::Other => 1.0,
+            Self::OtherPart(_) | Self::OtherDevice(_) | Self::Other => 1.0,
             Self::NoPart(_) => 1.1,
         }
     }
@@ -227,6 +246,10 @@ impl Gap {
                     format!("has {}", some_of(labels, 3))
                 }
             }
+            Self::OtherDevice(kind) => format!(
+                "another {0} meets it, but conditions on `{0}` that `and` joins hold for the same one",
+                kind.word()
+            ),
             Self::Other => "does not meet it".into(),
         }
     }
@@ -374,9 +397,21 @@ impl Explanation {
                 }
             }
             [first @ .., last] => {
+                let unstated = self
+                    .clauses
+                    .iter()
+                    .find(|count| count.unknown > 0 && self.clash.contains(&count.clause));
+                let unstated = unstated.map(|count| {
+                    format!(
+                        "; `{}` is unknown for {}",
+                        count.clause,
+                        counted(count.unknown, "machine")
+                    )
+                });
                 format!(
-                    "{} and {last} clash: some machine meets each, but none meets them together",
-                    first.join(", ")
+                    "{} and {last} clash: some machine meets each, but none meets them together{}",
+                    first.join(", "),
+                    unstated.unwrap_or_default()
                 )
             }
         }

@@ -124,6 +124,23 @@ impl Expr {
         self.negated().negated()
     }
 
+    /// The same condition, with the GPUs that its defined classes speak of joined to the others.
+    pub fn with_gpus_joined(&self) -> Self {
+        let of_gpus = |node: &Self| matches!(node, Self::Part(PartKind::Gpu, _));
+        match (self, self.inside_apart()) {
+            (_, Some(inner)) if of_gpus(inner) => inner.clone(),
+            (Self::All(items), _) => Self::all(items.iter().map(Self::with_gpus_joined)),
+            // That its owner knows the machine to be of the class says nothing of which GPUs make it so.
+            (Self::Any(items), _) if self.contains(&of_gpus) => Self::any(
+                items
+                    .iter()
+                    .filter(|item| !matches!(item, Self::Test(Test::Is(_))))
+                    .map(Self::with_gpus_joined),
+            ),
+            _ => self.clone(),
+        }
+    }
+
     /// Undoes [`Self::apart`].
     pub fn inside_apart(&self) -> Option<&Self> {
         let Self::Not(once) = self else { return None };

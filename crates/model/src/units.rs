@@ -26,6 +26,8 @@ pub enum UnitError {
     Missing(String, Quantity),
     #[error("`{unit}` is not a unit of {}; {}", .quantity.name(), .quantity.hint(.number))]
     Unknown { number: String, unit: String, quantity: Quantity },
+    #[error("`{0}:{1}` can be read two ways; write {0}m{1}s or {0}h{1}m")]
+    Ambiguous(String, String),
     #[error("`{0}` is too large")]
     TooLarge(String),
 }
@@ -56,7 +58,7 @@ impl Quantity {
         match self {
             Self::Size => format!("write {number}GiB, {number}GB or {number}MiB"),
             Self::Rate => format!("write {number}Gbps or {number}Mbps"),
-            Self::Time => format!("write {number}s, {number}m or {number}h"),
+            Self::Time => format!("write {number}ms, {number}s, {number}m or {number}h"),
         }
     }
 
@@ -184,12 +186,19 @@ pub fn parse_size(text: &str) -> Result<u64, UnitError> {
     Quantity::Size.parse(text, None).map(|bytes| bytes as u64)
 }
 
-/// Reads `90s`, `1h30m` or `1.5h`, and the clock form `[days-]hours:minutes:seconds`.
+/// Reads `90s`, `1h30m` or `1.5h`, and Slurm's `hours:minutes:seconds` and `days-hours[:minutes[:seconds]]`.
 pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
     let text = text.trim();
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
-    let spelled = match clock.split(':').collect::<Vec<_>>()[..] {
-        [hours, minutes, seconds] => format!("{days}d{hours}h{minutes}m{seconds}s"),
+    let is_clock = clock.chars().all(|c| c.is_ascii_digit() || c == ':');
+    let spelled = match (text.contains('-'), &clock.split(':').collect::<Vec<_>>()[..]) {
+        _ if !is_clock => text.to_owned(),
+        (_, [hours, minutes, seconds]) => format!("{days}d{hours}h{minutes}m{seconds}s"),
+        (true, [hours, minutes]) => format!("{days}d{hours}h{minutes}m"),
+        (true, [hours]) => format!("{days}d{hours}h"),
+        (false, [first, second]) => {
+            return Err(UnitError::Ambiguous(first.to_string(), second.to_string()));
+        }
         _ => text.to_owned(),
     };
     let (mut rest, mut seconds) = (spelled.as_str(), 0.0);
@@ -291,6 +300,8 @@ mod tests {
             ("1h 30min", 5400),
             ("1.5h", 5400),
             ("2-12:00:00", 216_000),
+            ("2-12", 216_000),
+            ("3-0:00", 259_200),
         ] {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(seconds)), "{text}");
         }

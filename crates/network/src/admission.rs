@@ -25,11 +25,11 @@ use tokio::sync::watch;
 /// Its last number is the version of everything that members say to each other.
 const PROTOCOL: &str = "/gridlore/noise/1";
 const HANDSHAKE_FORMAT: u8 = 1;
-const MAX_HANDSHAKE_BYTES: usize = 8192;
+const MAX_HANDSHAKE_BYTES: usize = 16 << 10;
 
 /// What the swarm, its handshakes and its handles share.
 pub struct Admission {
-    pub me: Member,
+    pub me: watch::Sender<Member>,
     pub contacts: Vec<(PublicKey, Vec<String>)>,
     pub roster: watch::Sender<Arc<Roster>>,
     pub standing: watch::Sender<Option<Result<(), Refusal>>>,
@@ -40,7 +40,7 @@ pub struct Admission {
 impl Admission {
     pub fn new(config: &Config) -> Self {
         Self {
-            me: config.me.clone(),
+            me: watch::Sender::new(config.me.clone()),
             contacts: config.contacts.clone(),
             roster: watch::Sender::new(Arc::new(config.roster.clone())),
             standing: watch::Sender::new(None),
@@ -83,13 +83,15 @@ impl Admission {
         peer: PeerId,
         stream: &mut S,
     ) -> io::Result<()> {
-        write(stream, &self.me).await?;
+        let me = self.me.borrow().clone();
+        write(stream, &me).await?;
         let verdict: Result<Member, Refusal> = read(stream).await?;
         self.standing.send_if_modified(|standing| {
-            let is_news = *standing != Some(Ok(()));
-            *standing = Some(verdict.as_ref().map(drop).map_err(|refusal| *refusal))
-                .filter(|_| is_news)
-                .or(*standing);
+            // Once one member has let it in, another's refusal only shows that that one lacks news.
+            let heard = Some(verdict.as_ref().map(drop).map_err(|refusal| *refusal));
+            let is_news = *standing != heard
+                && (*standing != Some(Ok(())) || heard == Some(Err(Refusal::Revoked)));
+            *standing = if is_news { heard } else { *standing };
             is_news
         });
         verdict.and_then(|member| self.judge(peer, member)).map_err(io::Error::other)
@@ -103,7 +105,8 @@ impl Admission {
         let member: Member = read(stream).await?;
         let name = member.name().clone();
         let verdict = self.judge(peer, member);
-        write(stream, &verdict.map(|()| &self.me)).await?;
+        let reply = verdict.map(|()| self.me.borrow().clone());
+        write(stream, &reply).await?;
         verdict
             .inspect_err(|refusal| {
                 tracing::warn!("refused a peer that calls itself {name}: {refusal}")

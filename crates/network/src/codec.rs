@@ -3,14 +3,20 @@
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use gridlore_model::codec::frame_length;
 use libp2p::{StreamProtocol, request_response};
-use std::io;
+use std::{io, sync::Arc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// Requests that are larger than this wait their turn for the memory below.
+const SMALL_REQUEST_BYTES: usize = 32 << 10;
+const LARGE_REQUESTS_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Channel {
     Roster,
     Service,
+    /// Asks the receiver to dial the sender. The reply is one byte: whether that worked.
+    DialBack,
 }
 
 #[derive(Debug)]
@@ -19,12 +25,22 @@ pub struct Request {
     /// The digest of the sender's roster, by which any request shows that there is news.
     pub roster: u64,
     pub body: Vec<u8>,
+    /// A large request's share of [`Codec`]'s memory, which it has until it is answered.
+    pub share: Option<OwnedSemaphorePermit>,
 }
 
 pub async fn read_frame(io: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<Vec<u8>> {
+    let length = read_length(io, limit).await?;
+    read_body(io, length).await
+}
+
+async fn read_length(io: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<usize> {
     let mut header = [0; 4];
     io.read_exact(&mut header).await?;
-    let length = frame_length(header, limit)?;
+    Ok(frame_length(header, limit)?)
+}
+
+async fn read_body(io: &mut (impl AsyncRead + Unpin), length: usize) -> io::Result<Vec<u8>> {
     // Memory grows with what arrives, not with what is claimed.
     let mut body = Vec::with_capacity(length.min(1 << 16));
     io.take(length as u64).read_to_end(&mut body).await?;
@@ -42,8 +58,14 @@ async fn write_frame(
     io.write_all(&[prefix, &(body.len() as u32).to_be_bytes(), body].concat()).await
 }
 
-#[derive(Clone, Default)]
-pub struct Codec;
+#[derive(Clone)]
+pub struct Codec(Arc<Semaphore>);
+
+impl Default for Codec {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(LARGE_REQUESTS_BYTES)))
+    }
+}
 
 impl request_response::Codec for Codec {
     type Protocol = StreamProtocol;
@@ -58,16 +80,22 @@ impl request_response::Codec for Codec {
         let mut prefix = [0; 9];
         io.read_exact(&mut prefix).await?;
         let [channel, roster @ ..] = prefix;
-        let channel = *[Channel::Roster, Channel::Service]
+        let channel = *[Channel::Roster, Channel::Service, Channel::DialBack]
             .get(usize::from(channel))
             .ok_or(io::ErrorKind::InvalidData)?;
+        let length = read_length(io, MAX_MESSAGE_BYTES).await?;
+        let share = if length > SMALL_REQUEST_BYTES {
+            self.0.clone().acquire_many_owned(length as u32).await.ok()
+        } else {
+            None
+        };
         Ok(Request {
             channel,
             roster: u64::from_be_bytes(roster),
-            body: read_frame(io, MAX_MESSAGE_BYTES).await?,
+            body: read_body(io, length).await?,
+            share,
         })
     }
-
     async fn read_response<T: AsyncRead + Unpin + Send>(
         &mut self,
         _: &StreamProtocol,

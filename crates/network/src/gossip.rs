@@ -6,7 +6,7 @@
 use crate::{Failure, Network, admission::Admission, codec::Channel};
 use futures::{StreamExt, stream::FuturesUnordered};
 use gridlore_model::{SiteName, codec};
-use gridlore_trust::{Member, PublicKey, Roster};
+use gridlore_trust::{Decree, Member, PublicKey, Refusal, Roster};
 use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::{sync::mpsc, time};
@@ -17,50 +17,68 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(50);
 const ALONE_RETRY: Duration = Duration::from_secs(2);
 const MAX_MEMBERS_PER_MESSAGE: usize = 1024;
+const MAX_DECREES: usize = 16_384;
 
 #[derive(Serialize, Deserialize)]
 enum Message {
-    /// Each member's generation, as the sender knows it.
-    Have(Vec<(SiteName, u64)>),
+    /// The edition of each member's contact, and the digest of the decrees, as the sender has them.
+    Have(Vec<(SiteName, (u64, u64))>, u64),
     Take {
+        decrees: Vec<Arc<Decree>>,
         members: Vec<Arc<Member>>,
         wanted: Vec<SiteName>,
     },
 }
 
-fn learn(admission: &Admission, members: Vec<Arc<Member>>) {
+/// Decrees come first, so that no revoked site is taken in.
+fn learn(admission: &Admission, decrees: Vec<Arc<Decree>>, members: Vec<Arc<Member>>) {
     let _ = admission.update(|roster| {
-        let each = members.into_iter().take(MAX_MEMBERS_PER_MESSAGE).map(|member| {
+        let mut is_news = false;
+        for decree in decrees.into_iter().take(MAX_DECREES) {
+            is_news |= roster.enact(decree) == Ok(true);
+        }
+        for member in members.into_iter().take(MAX_MEMBERS_PER_MESSAGE) {
             let name = member.name().clone();
-            let learnt = roster.learn(Arc::unwrap_or_clone(member));
-            learnt.inspect_err(|refusal| {
-                tracing::warn!("another member knows a different {name}: {refusal}")
-            }) == Ok(true)
-        });
-        Ok(each.filter(|is_news| *is_news).count() > 0)
+            match roster.learn(Arc::unwrap_or_clone(member)) {
+                Err(Refusal::Taken) => tracing::warn!(
+                    "another member knows a different site called {name}; revoke that name"
+                ),
+                learnt => is_news |= learnt == Ok(true),
+            }
+        }
+        Ok(is_news)
     });
 }
 
 pub fn answer(admission: &Admission, body: &[u8]) -> Option<Vec<u8>> {
     let reply = match codec::decode(GOSSIP_FORMAT, body).ok()? {
-        Message::Have(theirs) => {
+        Message::Have(theirs, their_decrees) => {
             let roster = admission.roster.borrow().clone();
-            let theirs: HashMap<SiteName, u64> = theirs.into_iter().collect();
+            let theirs: HashMap<SiteName, (u64, u64)> = theirs.into_iter().collect();
             let newer = roster.members().filter(|member| {
-                theirs.get(member.name()).is_none_or(|known| *known < member.generation())
+                theirs.get(member.name()).is_none_or(|known| *known < member.edition())
             });
             let members = newer.take(MAX_MEMBERS_PER_MESSAGE).cloned().collect();
             let wanted = theirs.into_iter().filter(|(name, known)| {
-                roster.get(name).is_none_or(|member| member.generation() < *known)
+                roster.get(name).is_none_or(|member| member.edition() < *known)
             });
-            Message::Take {
-                members,
-                wanted: wanted.map(|(name, _)| name).take(MAX_MEMBERS_PER_MESSAGE).collect(),
-            }
+            let decrees = if their_decrees == roster.decrees_digest() {
+                Vec::new()
+            } else {
+                roster.decrees().to_vec()
+            };
+            (
+                Message::Take {
+                    decrees,
+                    members,
+                    wanted: wanted.map(|(name, _)| name).take(MAX_MEMBERS_PER_MESSAGE).collect(),
+                },
+                roster.decrees_digest(),
+            )
         }
-        Message::Take { members, .. } => {
-            learn(admission, members);
-            Message::Have(Vec::new())
+        Message::Take { decrees, members, .. } => {
+            learn(admission, decrees, members);
+            return Some(Vec::new());
         }
     };
     Some(codec::encode(GOSSIP_FORMAT, &reply))
@@ -71,28 +89,39 @@ pub async fn exchange(network: &Network, with: PublicKey) -> Result<(), Failure>
         network.send(with, Channel::Roster, codec::encode(GOSSIP_FORMAT, &message), DEADLINE)
     };
     let roster: Arc<Roster> = network.admission.roster.borrow().clone();
-    let reply = send(Message::Have(
-        roster.members().map(|member| (member.name().clone(), member.generation())).collect(),
-    ))
-    .await?;
-    let Ok(Message::Take { members, wanted }) = codec::decode(GOSSIP_FORMAT, &reply) else {
+    let editions =
+        roster.members().map(|member| (member.name().clone(), member.edition())).collect();
+    let reply = send(Message::Have(editions, roster.decrees_digest())).await?;
+    let Ok((Message::Take { decrees, members, wanted }, their_decrees)) =
+        codec::decode::<(Message, u64)>(GOSSIP_FORMAT, &reply)
+    else {
         return Err(Failure::Silent);
     };
-    learn(&network.admission, members);
-    let members: Vec<_> = wanted.iter().filter_map(|name| roster.get(name).cloned()).collect();
-    if !members.is_empty() {
-        send(Message::Take { members, wanted: Vec::new() }).await?;
+    learn(&network.admission, decrees, members);
+    let roster: Arc<Roster> = network.admission.roster.borrow().clone();
+    let members: Vec<_> = wanted
+        .iter()
+        .take(MAX_MEMBERS_PER_MESSAGE)
+        .filter_map(|name| roster.get(name).cloned())
+        .collect();
+    let decrees = if their_decrees == roster.decrees_digest() {
+        Vec::new()
+    } else {
+        roster.decrees().to_vec()
+    };
+    if !(members.is_empty() && decrees.is_empty()) {
+        send(Message::Take { decrees, members, wanted: Vec::new() }).await?;
     }
     Ok(())
 }
-
 /// Tries every site that this one knows of, a few more at each step, until one answers.
 pub async fn rejoin(network: &Network) -> Result<(), Failure> {
     let admission = &network.admission;
     let mut known: Vec<PublicKey> =
         admission.roster.borrow().members().map(|member| *member.key()).collect();
     known.retain(|key| {
-        key != admission.me.key() && admission.contacts.iter().all(|(contact, _)| contact != key)
+        key != admission.me.borrow().key()
+            && admission.contacts.iter().all(|(contact, _)| contact != key)
     });
     fastrand::shuffle(&mut known);
     // The first contact issued the invitation, so it is the best judge of whether that was used.

@@ -2,12 +2,14 @@
 //!
 //! Only members get a connection: certificates are exchanged before libp2p sees it. One task owns
 //! the swarm and only moves messages. Kademlia gives every site its place in the key space, and finds
-//! a site whose recorded addresses no longer answer.
+//! a site whose recorded addresses no longer answer. A site that cannot be dialled is reached through
+//! other members, which relay its encrypted connections.
 
 mod admission;
 mod codec;
 mod driver;
 mod gossip;
+mod reach;
 mod transport;
 
 pub use codec::MAX_MESSAGE_BYTES;
@@ -15,7 +17,7 @@ pub use codec::MAX_MESSAGE_BYTES;
 use admission::Admission;
 use driver::{Command, Driver};
 use gridlore_model::SiteName;
-use gridlore_trust::{Member, PublicKey, Refusal, Roster, SecretKey};
+use gridlore_trust::{Decree, Member, PublicKey, Refusal, Roster, SecretKey};
 use libp2p::{PeerId, identity, kad};
 use std::{sync::Arc, time::Duration};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -114,6 +116,25 @@ impl Network {
         let by_key =
             impairments.iter().filter_map(|(site, delay)| Some((self.key_of(site).ok()?, *delay)));
         self.admission.impairments.send_replace(by_key.collect());
+    }
+
+    /// Keeps this site reachable, and its contact true, as `addresses` and the network change.
+    pub async fn stay_reachable(
+        &self,
+        key: SecretKey,
+        addresses: impl Fn() -> Vec<String>,
+    ) -> std::convert::Infallible {
+        reach::run(self, key, addresses).await
+    }
+
+    /// Asks a member to dial this site. `None` if it does not answer.
+    pub async fn is_dialable_from(&self, site: &SiteName) -> Option<bool> {
+        reach::dial_back(self, self.key_of(site).ok()?).await
+    }
+
+    /// Takes a decree of this site's own, which then spreads like any news.
+    pub fn enact(&self, decree: Decree) -> Result<(), Refusal> {
+        self.admission.update(|roster| roster.enact(Arc::new(decree)))
     }
 
     /// Exchanges rosters with a member.

@@ -41,6 +41,7 @@ fn host_and_port(address: &Multiaddr) -> Option<(String, u16)> {
         Protocol::Dns(name) => name.into_owned(),
         _ => return None,
     };
+    // A relayed address is for the relay transport.
     match (parts.next()?, parts.all(|part| matches!(part, Protocol::P2p(_)))) {
         (Protocol::Tcp(port), true) => Some((host, port)),
         _ => None,

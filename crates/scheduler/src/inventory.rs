@@ -52,6 +52,9 @@ impl Inventory {
     /// The machines that could run a job if they were idle, best fit first.
     pub(crate) fn choices(&self, site: &SiteName, ask: &Ask) -> Vec<Choice> {
         let Ok(matcher) = Matcher::new(&ask.filter) else { return Vec::new() };
+        // Where a class of machines is defined by its GPUs, the job gets those if there are enough.
+        let joined =
+            Matcher::new(&ask.filter.with_gpus_joined()).ok().filter(|_| ask.resources.gpus > 0);
         let (ranker, mut choices) = (Ranker::new(&ask.filter), Vec::new());
         for shape in self.shapes.iter() {
             for (names, machine) in matcher
@@ -63,7 +66,12 @@ impl Inventory {
                     .filter(|name| self.policy.runners.include(name))
                     .cloned()
                     .collect();
-                let (capacity, among) = (capacity(shape), matcher.matched_gpus(machine));
+                let defining = joined
+                    .as_ref()
+                    .map(|joined| joined.matched_gpus(machine))
+                    .filter(|gpus| *gpus != 0);
+                let (capacity, among) =
+                    (capacity(shape), defining.unwrap_or_else(|| matcher.matched_gpus(machine)));
                 let need = need(ask.resources, capacity, among);
                 if !names.is_empty()
                     && need.cores <= capacity.cores

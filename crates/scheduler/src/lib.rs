@@ -16,7 +16,7 @@ mod provider;
 pub use home::{Job, Phase, Waiting};
 pub use inventory::Inventory;
 pub use protocol::{Message, Placement};
-pub use provider::Run;
+pub use provider::{Reserved, Run};
 
 use gridlore_model::{
     SiteName,
@@ -33,8 +33,8 @@ pub enum Event {
     /// The sites that could run a job, best first.
     Candidates(u64, Vec<SiteName>),
     Cancel(u64),
-    /// The executor reports that an attempt and all its processes are gone.
-    Ended(Attempt, Ending),
+    /// The executor reports that an attempt and all its processes are gone, and since when.
+    Ended(Attempt, Ending, Duration),
     Inventory(Inventory),
     /// Another site has restarted, and so has forgotten its tickets.
     Restarted(SiteName),
@@ -47,6 +47,16 @@ pub enum Record {
     ForgetJob(u64),
     Run(Box<Run>),
     ForgetRun(Attempt),
+    Reserved(Box<Reserved>),
+    ForgetReserved(JobId),
+}
+
+/// What the records add up to.
+#[derive(Clone, Default)]
+pub struct Journal {
+    pub jobs: Vec<Job>,
+    pub runs: Vec<Run>,
+    pub reserved: Vec<Reserved>,
 }
 
 #[derive(Debug, Default)]
@@ -66,11 +76,17 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// Resumes from the journal. `generation` must differ from that of every earlier start.
-    pub fn new(site: SiteName, generation: u64, now: Time, jobs: Vec<Job>, runs: Vec<Run>) -> Self {
+    /// Resumes from the journal. `generation` must differ from that of every earlier start. The
+    /// first event must be the inventory.
+    pub fn new(
+        site: SiteName,
+        generation: u64,
+        now: Time,
+        Journal { jobs, runs, reserved }: Journal,
+    ) -> Self {
         Self {
             home: home::Home::new(site.clone(), now, jobs),
-            provider: provider::Provider::new(site, generation, now, runs),
+            provider: provider::Provider::new(site, generation, now, runs, reserved),
         }
     }
 
@@ -94,7 +110,9 @@ impl Scheduler {
             Event::Message(from, message) => self.provider.receive(now, &from, message, step),
             Event::Candidates(job, sites) => self.home.set_candidates(now, job, sites),
             Event::Cancel(job) => self.home.cancel(now, job, step),
-            Event::Ended(attempt, ending) => self.provider.ended(now, &attempt, ending, step),
+            Event::Ended(attempt, ending, ago) => {
+                self.provider.ended(now, &attempt, ending, ago, step)
+            }
             Event::Inventory(inventory) => self.provider.set_inventory(inventory),
             Event::Restarted(site) => self.home.refile(now, &site),
         }

@@ -27,7 +27,8 @@ use std::{
 const HOLD: Duration = Duration::from_secs(3);
 /// The same, where a longer hold could delay a reservation.
 const BRIEF_HOLD: Duration = Duration::from_millis(400);
-const MAX_TICKETS_PER_SITE: usize = 20_000;
+/// The memory for one other site's tickets, which is enough for some 50,000 usual ones.
+const TICKET_BYTES_PER_SITE: usize = 64 << 20;
 /// An ending that its home never collects is dropped after this long.
 const KEEP_ENDING: Duration = Duration::from_secs(30 * 86_400);
 const SWEEP: Duration = Duration::from_secs(1);
@@ -42,6 +43,14 @@ pub struct Run {
     pub started: Time,
     pub stopping: bool,
     pub ended: Option<(Time, Ending)>,
+}
+
+/// A ticket that has had a reservation. It is journalled, so that a restart lets no job overtake it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reserved {
+    pub job: JobId,
+    ask: Ask,
+    since: Time,
 }
 
 struct Hold {
@@ -60,6 +69,7 @@ struct Ticket {
     hold: Option<Hold>,
     /// Its home ignored an offer, so it gets no other until it is renewed.
     dormant: bool,
+    is_journalled: bool,
     /// The expected start that its home was last told, if it has been told anything.
     told: Option<Option<Time>>,
 }
@@ -69,6 +79,8 @@ pub struct Provider {
     inventory: Inventory,
     started: Time,
     last_hold: HoldId,
+    /// The place of the last ticket that the journal had. No ticket that is filed again goes before it.
+    last_reserved: Time,
     arrivals: u64,
     tickets: BTreeMap<JobId, Ticket>,
     per_home: BTreeMap<SiteName, usize>,
@@ -76,8 +88,15 @@ pub struct Provider {
     runs: BTreeMap<Attempt, Run>,
     /// When to tell each ended attempt's home again.
     reminders: BTreeMap<Attempt, Time>,
+    /// Journalled tickets that have gone since the last step.
+    released: Vec<JobId>,
     needs_pass: bool,
     next_sweep: Option<Time>,
+}
+
+/// About how much memory a ticket takes.
+fn weight(ask: &Ask) -> usize {
+    512 + 16 * gridlore_model::codec::encode(0, ask).len()
 }
 
 fn room(placement: &Placement) -> Room {
@@ -85,8 +104,16 @@ fn room(placement: &Placement) -> Room {
 }
 
 impl Provider {
-    pub fn new(site: SiteName, generation: u64, now: Time, runs: Vec<Run>) -> Self {
-        Self {
+    pub fn new(
+        site: SiteName,
+        generation: u64,
+        now: Time,
+        runs: Vec<Run>,
+        reserved: Vec<Reserved>,
+    ) -> Self {
+        let mut this = Self {
+            released: Vec::new(),
+            last_reserved: reserved.iter().map(|ticket| ticket.since).max().unwrap_or_default(),
             site,
             inventory: Inventory::default(),
             started: now,
@@ -103,7 +130,11 @@ impl Provider {
             runs: runs.into_iter().map(|run| (run.attempt.clone(), run)).collect(),
             needs_pass: false,
             next_sweep: Some(now),
+        };
+        for Reserved { job, ask, since } in reserved {
+            this.enqueue(now, job, ask, since).is_journalled = true;
         }
+        this
     }
 
     pub fn running(&self) -> impl Iterator<Item = &Run> {
@@ -206,40 +237,43 @@ impl Provider {
             return;
         }
         let filed = self.per_home.entry(job.home.clone()).or_default();
-        if *filed == MAX_TICKETS_PER_SITE || ask.limit > MAX_TIME_LIMIT {
-            let reason = if ask.limit > MAX_TIME_LIMIT {
-                "its time limit is too long"
-            } else {
-                "its queue is full"
-            };
-            return step
-                .messages
-                .push((job.home.clone(), Message::Refused { job, reason: reason.into() }));
+        let refusal = match () {
+            () if !self.inventory.policy.admits(&self.site, &ask.user) => {
+                Some(format!("it does not take jobs from {}", ask.user))
+            }
+            () if ask.limit > MAX_TIME_LIMIT => Some("its time limit is too long".into()),
+            () => (*filed + weight(&ask) > TICKET_BYTES_PER_SITE && job.home != self.site)
+                .then(|| "its queue is full".into()),
+        };
+        if let Some(reason) = refusal {
+            return step.messages.push((job.home.clone(), Message::Refused { job, reason }));
         }
-        *filed += 1;
-        self.arrivals += 1;
         // Only tickets that a restart lost keep their age. Otherwise a newcomer could take a reservation.
-        let since = if now < self.started + TICKET_LEASE && waited > now - self.started {
-            now.saturating_sub(waited)
-        } else {
-            now
-        };
-        let choices = self.choices_for(&ask);
-        let ticket = Ticket {
-            ask,
-            choices,
-            order: (since, self.arrivals),
-            expires: now + TICKET_LEASE,
-            hold: None,
-            dormant: false,
-            told: None,
-        };
-        self.tickets.insert(job, ticket);
+        let was_lost = now < self.started + TICKET_LEASE && waited > now - self.started;
+        let since = if was_lost { now.saturating_sub(waited).max(self.last_reserved) } else { now };
+        self.enqueue(now, job, ask, since);
     }
 
+    fn enqueue(&mut self, now: Time, job: JobId, ask: Ask, since: Time) -> &mut Ticket {
+        *self.per_home.entry(job.home.clone()).or_default() += weight(&ask);
+        self.arrivals += 1;
+        let (choices, order, expires) =
+            (self.choices_for(&ask), (since, self.arrivals), now + TICKET_LEASE);
+        self.tickets.entry(job).or_insert(Ticket {
+            ask,
+            choices,
+            order,
+            expires,
+            hold: None,
+            dormant: false,
+            is_journalled: false,
+            told: None,
+        })
+    }
     fn remove(&mut self, job: &JobId) -> Option<Ticket> {
         let ticket = self.tickets.remove(job)?;
-        self.per_home.entry(job.home.clone()).and_modify(|filed| *filed -= 1);
+        self.per_home.entry(job.home.clone()).and_modify(|filed| *filed -= weight(&ticket.ask));
+        self.released.extend(ticket.is_journalled.then(|| job.clone()));
         self.needs_pass = true;
         Some(ticket)
     }
@@ -266,11 +300,19 @@ impl Provider {
         ));
     }
 
-    pub fn ended(&mut self, now: Time, attempt: &Attempt, ending: Ending, step: &mut Step) {
+    pub fn ended(
+        &mut self,
+        now: Time,
+        attempt: &Attempt,
+        ending: Ending,
+        ago: Duration,
+        step: &mut Step,
+    ) {
         let Some(run) = self.runs.get_mut(attempt).filter(|run| run.ended.is_none()) else {
             return;
         };
-        (run.ended, run.launch) = (Some((now.max(run.started), ending)), Launch::default());
+        (run.ended, run.launch) =
+            (Some((now.saturating_sub(ago).max(run.started), ending)), Launch::default());
         step.records.push(Record::Run(Box::new(run.clone())));
         self.reminders.insert(attempt.clone(), now + SWEEP);
         self.next_sweep.get_or_insert(now + SWEEP);
@@ -282,8 +324,10 @@ impl Provider {
         if self.next_sweep.is_some_and(|due| due <= now) {
             self.sweep(now, step);
         }
+        step.records.extend(self.released.drain(..).map(Record::ForgetReserved));
         if std::mem::take(&mut self.needs_pass) {
             self.pass(now, step);
+            step.records.extend(self.released.drain(..).map(Record::ForgetReserved));
         }
         self.next_sweep
     }
@@ -444,6 +488,13 @@ impl Provider {
             if let Some(((start, room), name)) = reservation {
                 calendars.entry(name.clone()).or_default().add(start..start + length, room);
                 reserved.insert(name.clone());
+                if !std::mem::replace(&mut ticket.is_journalled, true) {
+                    step.records.push(Record::Reserved(Box::new(Reserved {
+                        job: job.clone(),
+                        ask: ticket.ask.clone(),
+                        since: ticket.order.0,
+                    })));
+                }
             }
         }
         for (job, reason) in refused {

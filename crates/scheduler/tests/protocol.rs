@@ -6,7 +6,9 @@ use gridlore_model::{
     job::{Ask, Attempt, Ending, JobId, Launch, Resources},
     policy::{Guests, JobPolicy, Runners},
 };
-use gridlore_scheduler::{Event, Inventory, Job, Phase, Record, Run, Scheduler, Step, Time};
+use gridlore_scheduler::{
+    Event, Inventory, Job, Journal, Phase, Record, Reserved, Run, Scheduler, Step, Time,
+};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 const CORES: u32 = 4;
@@ -25,6 +27,7 @@ struct Site {
     machines: usize,
     jobs: BTreeMap<u64, Job>,
     runs: BTreeMap<Attempt, Run>,
+    reserved: BTreeMap<JobId, Reserved>,
     wake: Option<Time>,
 }
 
@@ -45,10 +48,11 @@ impl World {
     /// Each site has the given number of machines.
     fn new(machines: &[usize]) -> Self {
         let site = |(index, machines): (usize, &usize)| Site {
-            scheduler: Scheduler::new(name(index), 0, Time::ZERO, vec![], vec![]),
+            scheduler: Scheduler::new(name(index), 0, Time::ZERO, Journal::default()),
             machines: *machines,
             jobs: BTreeMap::new(),
             runs: BTreeMap::new(),
+            reserved: BTreeMap::new(),
             wake: None,
         };
         let mut this =
@@ -65,8 +69,11 @@ impl World {
             name(index),
             self.events,
             self.now,
-            site.jobs.values().cloned().collect(),
-            site.runs.values().cloned().collect(),
+            Journal {
+                jobs: site.jobs.values().cloned().collect(),
+                runs: site.runs.values().cloned().collect(),
+                reserved: site.reserved.values().cloned().collect(),
+            },
         );
         let gpus = Part { kind: PartKind::Gpu, count: GPUS, thing: Arc::default() };
         let shape = Shape {
@@ -131,6 +138,8 @@ impl World {
                 Record::Job(job) => drop(site.jobs.insert(job.id.number, *job)),
                 Record::ForgetJob(number) => drop(site.jobs.remove(&number)),
                 Record::Run(run) => drop(site.runs.insert(run.attempt.clone(), *run)),
+                Record::Reserved(ticket) => drop(site.reserved.insert(ticket.job.clone(), *ticket)),
+                Record::ForgetReserved(job) => drop(site.reserved.remove(&job)),
                 Record::ForgetRun(attempt) => drop(site.runs.remove(&attempt)),
             }
         }
@@ -149,11 +158,11 @@ impl World {
             self.later(
                 seconds(run.launch.command[0].parse().unwrap()),
                 index,
-                Event::Ended(run.attempt, Ending::Exited(0)),
+                Event::Ended(run.attempt, Ending::Exited(0), Duration::ZERO),
             );
         }
         step.stop.into_iter().for_each(|attempt| {
-            self.later(seconds(1), index, Event::Ended(attempt, Ending::Cancelled))
+            self.later(seconds(1), index, Event::Ended(attempt, Ending::Cancelled, Duration::ZERO))
         });
         step.discover.into_iter().for_each(|(job, _)| {
             self.later(Duration::ZERO, index, Event::Candidates(job, self.candidates()))
@@ -229,6 +238,18 @@ fn a_short_job_backfills_and_a_long_one_does_not_delay_the_wide_one() {
         [&short, &wide, &long].map(|job| world.started(job)),
         [Some(0), Some(100), Some(110)]
     );
+}
+
+#[test]
+fn a_reservation_outlives_a_restart_of_its_site() {
+    let mut world = World::new(&[1, 0, 0]);
+    world.submit(0, (2, 0), 100, 100);
+    let wide = world.submit(1, (4, 0), 10, 10);
+    let long = world.submit(2, (2, 0), 600, 600);
+    world.restart(0);
+    world.act(2, |scheduler, now, step| scheduler.handle(now, Event::Restarted(name(0)), step));
+    world.run_for(seconds(200));
+    assert_eq!([world.started(&wide), world.started(&long)], [Some(100), Some(110)]);
 }
 
 #[test]
@@ -321,7 +342,9 @@ fn under_loss_repeats_delays_and_crashes_every_job_runs_exactly_once() {
             }
         }
         assert!(
-            world.sites.iter().all(|site| site.runs.is_empty() && site.wake.is_none()),
+            world.sites.iter().all(|site| site.runs.is_empty()
+                && site.reserved.is_empty()
+                && site.wake.is_none()),
             "seed {seed}: something is left"
         );
     }

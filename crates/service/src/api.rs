@@ -41,6 +41,9 @@ calls! {
     Settle => Info,
     Impair => (),
     Invite => String,
+    Promote => (),
+    Revoke => (),
+    Examine => Vec<Finding>,
     SetGuests => Vec<Guests>,
     Load => Loaded,
     Unload => Loaded,
@@ -64,6 +67,9 @@ impl Request {
             Self::Settle(_)
                 | Self::Impair(_)
                 | Self::Invite(_)
+                | Self::Promote(_)
+                | Self::Revoke(_)
+                | Self::Examine(_)
                 | Self::SetGuests(_)
                 | Self::Load(_)
                 | Self::Unload(_)
@@ -89,6 +95,7 @@ pub struct Info {
     pub addresses: Vec<String>,
     pub http: Option<String>,
     pub members: Vec<SiteName>,
+    pub admins: Vec<SiteName>,
     pub connected: usize,
     pub machines: u64,
     /// Each source, or folder of sources, and how many files it has.
@@ -106,6 +113,32 @@ pub struct Info {
 pub struct Invite {
     pub name: SiteName,
     pub valid_for: Duration,
+}
+
+/// Makes a member an admin.
+#[derive(Serialize, Deserialize)]
+pub struct Promote(pub SiteName);
+
+#[derive(Serialize, Deserialize)]
+pub struct Revoke(pub SiteName);
+
+/// Checks a running peer's set-up and connections.
+#[derive(Serialize, Deserialize)]
+pub struct Examine;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    Warning,
+    Error,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub level: Level,
+    pub says: String,
+    pub fix: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -146,6 +146,9 @@ impl Peer {
             Request::Settle(_) => encode_reply::<api::Settle>(Ok(self.settle().await)),
             Request::Impair(impair) => encode_reply::<api::Impair>(self.impair(&impair)),
             Request::Invite(invite) => encode_reply::<api::Invite>(self.invite(&invite).await),
+            Request::Promote(promote) => encode_reply::<api::Promote>(self.promote(promote).await),
+            Request::Revoke(revoke) => encode_reply::<api::Revoke>(self.revoke(revoke).await),
+            Request::Examine(_) => encode_reply::<api::Examine>(Ok(self.examine().await)),
             Request::SetGuests(change) => {
                 encode_reply::<api::SetGuests>(self.set_guests(change).await)
             }

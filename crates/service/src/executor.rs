@@ -99,10 +99,6 @@ impl Executor {
         ))
     }
 
-    pub fn gpus(&self) -> &[Gpu] {
-        &self.gpus
-    }
-
     pub fn confinement(&self) -> Result<(), String> {
         self.confinement.lock().map_or(Err("unknown".into()), |confinement| confinement.clone())
     }
@@ -289,7 +285,8 @@ impl Peer {
                 Report::Ended(attempt, ending) => {
                     let (peer, ended) = (self.clone(), attempt.clone());
                     tokio::spawn(async move {
-                        peer.scheduling.handle(Event::Ended(ended.clone(), ending)).await;
+                        let ago = peer.executor.attempts.ended_ago(&ended).unwrap_or_default();
+                        peer.scheduling.handle(Event::Ended(ended.clone(), ending, ago)).await;
                         let cleared = peer
                             .blocking(move |peer| {
                                 peer.executor

@@ -3,7 +3,7 @@
 use crate::{Context, Error, Result};
 use gridlore_model::codec;
 use gridlore_trust::{Certificate, PublicKey, SecretKey};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 use std::{
     fs::{self, File},
     io::{self, Write},
@@ -14,7 +14,6 @@ use std::{
 const KEY_FORMAT: u8 = 1;
 pub const SOCKET: &str = "peer.sock";
 const IDENTITY: &str = "site.key";
-const ADMIN_KEY: &str = "admin.key";
 const TOKEN: &str = "http.token";
 
 /// Who a site is. It never changes.
@@ -95,27 +94,19 @@ impl Folder {
         write().doing(format_args!("write {}", path.display()))
     }
 
-    fn read_key<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
-        let path = self.0.join(name);
+    pub(crate) fn identity(&self) -> Result<Identity> {
+        self.require_site()?;
+        let path = self.0.join(IDENTITY);
         let action = format!("read {}", path.display());
         codec::decode(KEY_FORMAT, &fs::read(&path).doing(&action)?).doing(action)
     }
 
-    pub(crate) fn identity(&self) -> Result<Identity> {
-        self.require_site()?;
-        self.read_key(IDENTITY)
+    /// The files that nobody else must read.
+    pub(crate) fn secrets(&self) -> [PathBuf; 2] {
+        [IDENTITY, TOKEN].map(|name| self.0.join(name))
     }
-
     pub(crate) fn save_identity(&self, identity: &Identity) -> Result<()> {
         self.write(&self.0.join(IDENTITY), &codec::encode(KEY_FORMAT, identity))
-    }
-
-    pub(crate) fn admin_key(&self) -> Result<Option<SecretKey>> {
-        self.0.join(ADMIN_KEY).exists().then(|| self.read_key(ADMIN_KEY)).transpose()
-    }
-
-    pub(crate) fn save_admin_key(&self, key: &SecretKey) -> Result<()> {
-        self.write(&self.0.join(ADMIN_KEY), &codec::encode(KEY_FORMAT, key))
     }
 
     /// The bearer token for HTTP. Deleting its file makes a new one.

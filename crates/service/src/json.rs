@@ -216,6 +216,7 @@ pub fn info(info: &Info) -> Value {
         "sent_bytes": info.sent_bytes,
         "federation": info.federation,
         "members": info.members,
+        "admins": info.admins,
         "addresses": info.addresses,
         "http": info.http,
         "machines": info.machines,

@@ -69,6 +69,7 @@ pub struct Knowledge {
 pub struct Outline {
     pub inventory: Inventory,
     pub sources: Vec<(String, usize)>,
+    pub warnings: Vec<gridlore_formats::Problem>,
     /// Why the imports could not be applied, if they could not.
     pub stale: Option<String>,
 }
@@ -157,7 +158,16 @@ impl Site {
     pub fn revise(&self, old: &[Source], change: Change, imports: &Ontologies) -> Result<Revision> {
         let (new, unloaded) = match change {
             Change::None => (Vec::new(), None),
-            Change::Load(new) => (new, None),
+            Change::Load(new) => {
+                let probed = |source: Source| {
+                    if host::is_probed(&source) {
+                        host::describe(self.name(), self.folder.path(), &host::gpus())
+                    } else {
+                        source
+                    }
+                };
+                (new.into_iter().map(probed).collect(), None)
+            }
             Change::Unload(path) => (Vec::new(), Some(source_named(&path, old)?)),
         };
         // A folder replaces all that came from it, so files that were deleted there go too.
@@ -217,8 +227,7 @@ impl Peer {
             .database
             .get(&SOURCES, host::SOURCE_NAME)?
             .is_some_and(|source| host::is_probed(&source));
-        let probed = was_probed
-            .then(|| host::describe(site.name(), site.folder.path(), self.executor.gpus()));
+        let probed = was_probed.then(host::placeholder);
         let revision = self.revise(Change::Load(Vec::from_iter(probed)), site.imports()?).await;
         let (revision, imports) = match revision {
             Ok(revision) => (revision, site.imports()?),
@@ -256,7 +265,11 @@ impl Peer {
             .await?;
         *knowledge = Knowledge { content, uses: revision.base.uses.clone(), imports };
         self.outline.send_modify(|outline| {
-            (outline.sources, outline.stale) = (revision.listing.clone(), None)
+            (outline.sources, outline.warnings, outline.stale) = (
+                revision.listing.clone(),
+                revision.base.warnings.iter().take(20).cloned().collect(),
+                None,
+            )
         });
         self.publish(&knowledge.content, prepared).await;
         Ok(())

@@ -2,7 +2,7 @@
 
 use crate::{
     Context, Error, Folder, Result,
-    api::{Impair, Info, Invite, SetGuests},
+    api::{Impair, Info, SetGuests},
     control,
     database::Batch,
     executor::Executor,
@@ -14,11 +14,11 @@ use crate::{
     setup::{ADMITTED, refused},
     site::{LASTING, Site},
 };
-use gridlore_discovery::{Coverage, Discovery, Trace};
+use gridlore_discovery::{Coverage, Discovery};
 use gridlore_model::{SiteName, policy::Guests};
 use gridlore_network::{Config, Network};
 use gridlore_scheduler::Event;
-use gridlore_trust::Roster;
+use gridlore_trust::{Refusal, Roster};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::{
     net::{Ipv4Addr, TcpListener},
@@ -53,6 +53,7 @@ pub struct Peer {
     pub(crate) sparql_turns: Semaphore,
     /// Whether it has ever had the roster from another member, or is the founder.
     admitted: AtomicBool,
+    saved_roster: std::sync::Mutex<Arc<Roster>>,
     token: String,
     http: String,
 }
@@ -99,6 +100,8 @@ impl Peer {
             settings.http.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
             std::iter::empty(),
         )?;
+        let (bound, network_settings) =
+            (listener.local_addr().doing("listen")?, settings.network.clone());
         let (executor, supervisor) = Executor::start(folder).await?;
         let (me, roster) = site.announce(addresses)?;
 
@@ -125,6 +128,7 @@ impl Peer {
         let (scheduling, steps) = Scheduling::start(&site, generation)?;
         let peer = Arc::new(Self {
             admitted: site.number(ADMITTED)?.is_some().into(),
+            saved_roster: Arc::new(roster).into(),
             token: folder.token()?,
             http: format!("http://{}", http.local_addr().doing("listen for HTTP")?),
             settings: watch::Sender::new(settings),
@@ -141,7 +145,7 @@ impl Peer {
 
         let mut tasks = JoinSet::new();
 
-        tasks.spawn(peer.clone().keep_saved(roster));
+        tasks.spawn(peer.clone().keep_saved());
         tasks.spawn(peer.clone().earn_admission());
         // Other sites' tickets must find the inventory in place.
         peer.start_knowledge().await?;
@@ -154,6 +158,12 @@ impl Peer {
             peer.discovery.routing().catch_up().await;
         })
         .await;
+        let (network, key) = (peer.network.clone(), peer.site.identity.key.clone());
+        tasks.spawn(async move {
+            match network
+                .stay_reachable(key, move || crate::listen::advertised(&network_settings, bound))
+                .await {}
+        });
         tasks.spawn(peer.clone().follow_imports());
         tasks.spawn(peer.clone().serve_socket(socket));
         Ok(Running { peer, http: Some(http), tasks, _discovery: discovery_tasks })
@@ -178,8 +188,12 @@ impl Peer {
 
     /// An answer's coverage, with the doubt of a site that has never seen the roster.
     pub(crate) fn qualified(&self, mut coverage: Coverage) -> Coverage {
-        if !self.admitted.load(Ordering::Relaxed) && self.network.standing().borrow().is_none() {
-            coverage.gaps.push("this site has not reached any member of the federation yet".into());
+        match *self.network.standing().borrow() {
+            None if !self.admitted.load(Ordering::Relaxed) => coverage
+                .gaps
+                .push("this site has not reached any member of the federation yet".into()),
+            Some(Err(Refusal::Revoked)) => coverage.gaps.push("this site has been revoked".into()),
+            _ => {}
         }
         coverage
     }
@@ -198,27 +212,29 @@ impl Peer {
 
     /// Saves the roster and what is held for other sites as they change. Both can be learnt again,
     /// so a full disk does not stop the peer.
-    async fn keep_saved(self: Arc<Self>, saved: Roster) -> Result<()> {
-        let (mut rosters, mut saved) = (self.network.roster(), Arc::new(saved));
+    async fn keep_saved(self: Arc<Self>) -> Result<()> {
+        let mut rosters = self.network.roster();
+        let mut seen = rosters.borrow().clone();
         loop {
             let roster = rosters.borrow_and_update().clone();
             let restarted = roster.members().filter(|member| {
-                saved.get(member.name()).is_some_and(|old| old.generation() != member.generation())
+                seen.get(member.name()).is_some_and(|old| old.generation() != member.generation())
             });
             for site in restarted.map(|member| member.name().clone()).collect::<Vec<_>>() {
                 self.scheduling.handle(Event::Restarted(site)).await;
             }
-            let (new, old) = (roster.clone(), std::mem::replace(&mut saved, roster));
-            self.blocking(move |peer| peer.save(&new, &old))
-                .await
-                .unwrap_or_else(|error| tracing::warn!("{error}"));
+            seen = roster;
+            self.blocking(Self::save).await.unwrap_or_else(|error| tracing::warn!("{error}"));
             time::sleep(Duration::from_millis(50)).await;
             let _ = time::timeout(Duration::from_secs(2), rosters.changed()).await;
         }
     }
 
-    fn save(&self, roster: &Roster, saved: &Roster) -> Result<()> {
-        self.site.save_roster(roster, saved)?;
+    pub(crate) fn save(&self) -> Result<()> {
+        let mut saved = self.saved_roster.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let roster = self.network.roster().borrow().clone();
+        self.site.save_roster(&roster, &saved)?;
+        *saved = roster;
         let mut batch = Batch::default();
         self.discovery
             .take_unsaved()
@@ -242,6 +258,7 @@ impl Peer {
                 .unwrap_or_default(),
             http: Some(self.http.clone()),
             members: roster.members().map(|member| member.name().clone()).collect(),
+            admins: roster.admins().cloned().collect(),
             connected: traffic.connected,
             machines: inventory.shapes.iter().map(|shape| shape.names.len() as u64).sum(),
             sources,
@@ -270,12 +287,6 @@ impl Peer {
         is_testnet
             .then(|| self.network.impair(impairments))
             .ok_or(Error::failed("only the sites of a testnet can be cut off or delayed"))
-    }
-
-    pub(crate) async fn invite(&self, invite: &Invite) -> Result<String> {
-        let view = self.discovery.view(&mut Trace::default()).await;
-        let running: Vec<SiteName> = view.sites().map(|record| record.site.clone()).collect();
-        self.site.invite(&self.network.roster().borrow(), &running, invite)
     }
 
     pub(crate) async fn set_guests(self: &Arc<Self>, change: SetGuests) -> Result<Vec<Guests>> {
@@ -307,7 +318,6 @@ impl Running {
         self.tasks.abort_all();
         let _ = std::fs::remove_file(self.peer.site.folder.path().join(crate::folder::SOCKET));
         let _ = time::timeout(FAREWELL, self.peer.discovery.withdraw()).await;
-        let roster = self.peer.network.roster().borrow().clone();
-        outcome.and(self.peer.site.roster().and_then(|saved| self.peer.save(&roster, &saved)))
+        outcome.and(self.peer.save())
     }
 }

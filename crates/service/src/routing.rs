@@ -51,7 +51,7 @@ fn ring_of(roster: &Roster, old: &Ring) -> Arc<Ring> {
                 .filter(|known| known.key == *member.key())
                 .map_or_else(|| gridlore_network::position(member.key()), |known| known.position),
             generation: member.generation(),
-            holds: true,
+            holds: member.contact.value.dialable,
         }
     })))
 }

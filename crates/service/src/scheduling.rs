@@ -10,7 +10,9 @@ use crate::{
     site::Site,
 };
 use gridlore_model::{SiteName, codec};
-use gridlore_scheduler::{Event, Job, Message, Phase, Record, Run, Scheduler, Step, Time};
+use gridlore_scheduler::{
+    Event, Job, Journal, Message, Phase, Record, Reserved, Run, Scheduler, Step, Time,
+};
 use rustix::time::{ClockId, clock_gettime};
 use std::{
     collections::BTreeMap,
@@ -21,6 +23,7 @@ use tokio::sync::{mpsc::UnboundedReceiver, oneshot, watch};
 
 const JOBS: Table<Job> = Table::new("jobs");
 const RUNS: Table<Run> = Table::new("runs");
+const RESERVED: Table<Reserved> = Table::new("reserved");
 const MAX_BATCH: usize = 4096;
 const MESSAGE_BYTES: usize = 1 << 20;
 const MESSAGE_DEADLINE: Duration = Duration::from_secs(10);
@@ -46,6 +49,7 @@ impl Scheduling {
         let journal = Database::open(&site.folder.path().join("journal.redb"))?;
         let jobs: Vec<Job> = journal.all(&JOBS)?.into_iter().map(|(_, job)| job).collect();
         let runs: Vec<Run> = journal.all(&RUNS)?.into_iter().map(|(_, run)| run).collect();
+        let reserved = journal.all(&RESERVED)?.into_iter().map(|(_, ticket)| ticket).collect();
         // Time starts at the wall clock, but never before anything in the journal.
         let of_jobs = jobs.iter().map(|job| match job.phase {
             Phase::Queued => job.submitted,
@@ -59,7 +63,12 @@ impl Scheduling {
 
         let (name, mut scheduler) = (
             site.name().clone(),
-            Scheduler::new(site.name().clone(), generation, start, jobs, runs),
+            Scheduler::new(
+                site.name().clone(),
+                generation,
+                start,
+                Journal { jobs, runs, reserved },
+            ),
         );
         let ((work, queue), (steps, saved_steps), (changed, changes)) =
             (mpsc::channel::<Work>(), tokio::sync::mpsc::unbounded_channel(), watch::channel(0));
@@ -136,6 +145,8 @@ fn batch(records: &[Record]) -> Batch {
             Record::Job(job) => batch.set(&JOBS, format!("{:020}", job.id.number), Some(job)),
             Record::ForgetJob(number) => batch.set(&JOBS, format!("{number:020}"), None),
             Record::Run(run) => batch.set(&RUNS, &run.attempt, Some(run)),
+            Record::Reserved(ticket) => batch.set(&RESERVED, &ticket.job, Some(ticket)),
+            Record::ForgetReserved(job) => batch.set(&RESERVED, job, None),
             Record::ForgetRun(attempt) => batch.set(&RUNS, attempt, None),
         };
     }

@@ -34,15 +34,15 @@ pub struct Made {
 }
 
 pub fn init(folder: &Folder, name: SiteName, options: &Options) -> Result<Made> {
-    let (admin, key) = (SecretKey::generate(), SecretKey::generate());
-    let certificate = Certificate::of_founder(&admin, name, key.public());
-    let identity = Identity { key, certificate, federation: admin.public(), contacts: Vec::new() };
-    make(folder, identity, options, |site, _, _| {
-        site.set_number(ADMITTED, 1)?;
-        folder.save_admin_key(&admin)
-    })
+    let key = SecretKey::generate();
+    let identity = Identity {
+        certificate: Certificate::of_founder(&key, name),
+        federation: key.public(),
+        key,
+        contacts: Vec::new(),
+    };
+    make(folder, identity, options, |site, _, _| site.set_number(ADMITTED, 1))
 }
-
 pub fn join(folder: &Folder, token: &str, options: &Options) -> Result<Made> {
     let invitation: Invitation = token.parse().map_err(Error::bad_input)?;
     let key = SecretKey::generate();
@@ -129,8 +129,7 @@ fn make(
         let settings = settings::change(folder, &options.settings)?;
         let (_, addresses) = site.listen_for_peers(&settings.network)?;
         let (me, roster) = site.announce(addresses.clone())?;
-        let probed =
-            options.describe_host.then(|| host::describe(site.name(), path, &host::gpus()));
+        let probed = options.describe_host.then(host::placeholder);
         let knowledge = site.revise(
             &site.knowledge_sources()?,
             Load(Vec::from_iter(probed)).into(),

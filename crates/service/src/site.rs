@@ -11,7 +11,7 @@ use gridlore_discovery::Lasting;
 use gridlore_executor::pid_lock;
 use gridlore_formats::Source;
 use gridlore_model::{SiteName, codec, policy::Guests};
-use gridlore_trust::{Contact, Member, Roster};
+use gridlore_trust::{Contact, Decree, Member, Roster};
 use serde_bytes::ByteBuf;
 use std::fs::File;
 
@@ -19,6 +19,7 @@ pub const SOURCES: Table<Source> = Table::new("sources");
 /// The other sites' ontologies that the knowledge base was last derived with.
 pub const IMPORTS: Table<ByteBuf> = Table::new("imports");
 pub const MEMBERS: Table<Member> = Table::new("members");
+pub const DECREES: Table<Decree> = Table::new("decrees");
 /// What is held for other sites beyond their leases.
 pub const LASTING: Table<Lasting> = Table::new("lasting");
 pub const NUMBERS: Table<u64> = Table::new("numbers");
@@ -60,17 +61,26 @@ impl Site {
 
     pub fn roster(&self) -> Result<Roster> {
         let mut roster = Roster::new(self.identity.federation);
+        for (_, decree) in self.database.all(&DECREES)? {
+            roster.enact(decree.into()).doing("take a decree from the saved roster")?;
+        }
         for (name, member) in self.database.all(&MEMBERS)? {
             roster.learn(member).doing(format_args!("take {name} from the saved roster"))?;
         }
         Ok(roster)
     }
 
-    /// Saves the members that `saved` lacks.
+    /// Saves how `roster` differs from `saved`.
     pub fn save_roster(&self, roster: &Roster, saved: &Roster) -> Result<()> {
         let mut batch = Batch::default();
         for member in roster.members().filter(|member| saved.get(member.name()) != Some(member)) {
             batch.set(&MEMBERS, member.name(), Some(member));
+        }
+        for member in saved.members().filter(|member| roster.get(member.name()).is_none()) {
+            batch.set(&MEMBERS, member.name(), None);
+        }
+        for (index, decree) in roster.decrees().iter().enumerate().skip(saved.decrees().len()) {
+            batch.set(&DECREES, format!("{index:010}"), Some(decree));
         }
         self.database.commit(&batch)
     }
@@ -83,10 +93,10 @@ impl Site {
         let generation = saved.get(self.name()).map_or(1, |me| clock.max(me.generation() + 1));
         let me = Member {
             certificate: self.identity.certificate.clone(),
-            contact: self.identity.key.sign(Contact { generation, addresses }),
+            contact: self.identity.key.sign(Contact::new(generation, addresses)),
         };
         let mut roster = saved.clone();
-        roster.learn(me.clone()).doing("sign this site's addresses")?;
+        roster.learn(me.clone()).map_err(crate::setup::refused)?;
         self.save_roster(&roster, &saved)?;
         Ok((me, roster))
     }

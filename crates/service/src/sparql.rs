@@ -32,7 +32,7 @@ const STACK_BYTES: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 enum Task {
-    Plan(Vec<(SiteName, Fingerprints)>),
+    Plan(Vec<(SiteName, Fingerprints)>, Vec<Published>),
     Evaluate(Vec<SiteName>, Dataset),
 }
 
@@ -85,9 +85,11 @@ pub fn work() -> io::Result<()> {
     }
     let run = move || -> Result<Outcome, Failure> {
         match task {
-            Task::Plan(sites) => sparql::relevant_sites(&query, &sites).map(Outcome::Relevant),
+            Task::Plan(sites, ontologies) => {
+                sparql::relevant_sites(&query, &sites, &ontologies).map(Outcome::Relevant)
+            }
             Task::Evaluate(sites, dataset) => {
-                let (store, mut body) = (dataset.store()?, Capped(Vec::new()));
+                let (store, mut body) = (dataset.store(&sites, &query)?, Capped(Vec::new()));
                 let form = sparql::evaluate(&store, &sites, &query, &mut body)?;
                 // Freeing a large store takes longer than exiting does.
                 std::mem::forget(store);
@@ -141,20 +143,16 @@ impl Peer {
                     ),
                 )
             };
-            if let Outcome::Relevant(sites) = self
-                .in_child(
-                    &query,
-                    Task::Plan(ring.names().iter().map(vocabulary).collect()),
-                    deadline,
-                    within,
-                )
-                .await?
-            {
-                read = sites.into_iter().filter(|site| view.site(site).is_some()).collect();
-            }
             let ontologies;
             (ontologies, coverage) =
                 self.ontologies(ring.names().iter().cloned().collect(), trace).await;
+            let plan = Task::Plan(
+                ring.names().iter().map(vocabulary).collect(),
+                ontologies.clone().into_iter().map(published).collect(),
+            );
+            if let Outcome::Relevant(sites) = self.in_child(&query, plan, deadline, within).await? {
+                read = sites.into_iter().filter(|site| view.site(site).is_some()).collect();
+            }
             let chunks: Vec<_> = read
                 .iter()
                 .filter_map(|site| Some((site, &view.site(site)?.description[..])))

@@ -1,6 +1,6 @@
 //! The chain from a federation's key to a site's.
 
-use crate::{PublicKey, SecretKey, Signable, Signed};
+use crate::{Admin, PublicKey, SecretKey, Signable, Signed, authority::Official};
 use gridlore_model::SiteName;
 use serde::{Deserialize, Serialize};
 
@@ -24,20 +24,19 @@ impl Signable for PublicKey {
 /// Binds a site's name to its key. Any peer can check it offline.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Certificate {
-    pub(crate) voucher: Signed<Voucher>,
+    pub(crate) voucher: Official<Voucher>,
     pub(crate) key: Signed<PublicKey>,
 }
 
 impl Certificate {
     /// The certificate of the site that founds a federation, which needs no invitation.
-    pub fn of_founder(admin: &SecretKey, name: SiteName, key: PublicKey) -> Self {
+    pub fn of_founder(key: &SecretKey, name: SiteName) -> Self {
         let once = SecretKey::generate();
         let voucher = Voucher { name, invitation_key: once.public(), expires: u64::MAX };
-        Self { voucher: admin.sign(voucher), key: once.sign(key) }
+        Self { voucher: Admin::founder(key).sign(voucher), key: once.sign(key.public()) }
     }
-
     pub fn name(&self) -> &SiteName {
-        &self.voucher.value.name
+        &self.voucher.value().name
     }
 
     pub fn key(&self) -> &PublicKey {
@@ -45,6 +44,6 @@ impl Certificate {
     }
 
     pub fn is_valid_in(&self, federation: &PublicKey) -> bool {
-        self.voucher.is_by(federation) && self.key.is_by(&self.voucher.value.invitation_key)
+        self.voucher.is_valid_in(federation) && self.key.is_by(&self.voucher.value().invitation_key)
     }
 }

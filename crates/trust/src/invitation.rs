@@ -1,6 +1,6 @@
 //! The token that `gridlore invite` prints.
 
-use crate::{Certificate, PublicKey, SecretKey, Signed, Voucher};
+use crate::{Admin, Certificate, PublicKey, SecretKey, Voucher, authority::Official};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD as BASE64};
 use gridlore_model::{SiteName, codec};
 use serde::{Deserialize, Serialize};
@@ -26,7 +26,7 @@ pub enum InvitationError {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Invitation {
     pub federation: PublicKey,
-    voucher: Signed<Voucher>,
+    voucher: Official<Voucher>,
     secret: SecretKey,
     /// The keys and addresses of some members, any of which can let the site in.
     pub contacts: Vec<(PublicKey, Vec<String>)>,
@@ -34,18 +34,18 @@ pub struct Invitation {
 
 impl Invitation {
     pub fn new(
-        admin: &SecretKey,
+        admin: &Admin,
         name: SiteName,
         expires: u64,
         contacts: Vec<(PublicKey, Vec<String>)>,
     ) -> Self {
         let secret = SecretKey::generate();
         let voucher = admin.sign(Voucher { name, invitation_key: secret.public(), expires });
-        Self { federation: admin.public(), voucher, secret, contacts }
+        Self { federation: admin.founder, voucher, secret, contacts }
     }
 
     pub fn voucher(&self) -> &Voucher {
-        &self.voucher.value
+        self.voucher.value()
     }
 
     pub fn certify(&self, key: PublicKey) -> Certificate {
@@ -85,7 +85,8 @@ mod tests {
     #[test]
     fn a_wrapped_token_reads_and_a_cut_one_does_not() {
         let admin = SecretKey::generate();
-        let token = Invitation::new(&admin, "lyon".parse().unwrap(), 9, vec![]).to_string();
+        let token = Invitation::new(&Admin::founder(&admin), "lyon".parse().unwrap(), 9, vec![])
+            .to_string();
         let wrapped: Invitation = format!("{}\r\n {}", &token[..70], &token[70..]).parse().unwrap();
         assert!(wrapped.certify(SecretKey::generate().public()).is_valid_in(&admin.public()));
         for length in PREFIX.len()..token.len() {

@@ -3,6 +3,7 @@
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use gridlore_model::codec;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use std::fmt;
 
 /// The version of the bytes that a signature covers.
@@ -62,6 +63,15 @@ pub struct Signed<T> {
 }
 
 impl<T: Signable> Signed<T> {
+    /// A hash of the statement, which no other statement can be made to have.
+    pub(crate) fn fingerprint(&self) -> crate::authority::Fingerprint {
+        let hash = Sha256::new()
+            .chain_update(self.signature)
+            .chain_update(message(&self.value))
+            .finalize();
+        std::array::from_fn(|index| hash[index])
+    }
+
     pub fn is_by(&self, key: &PublicKey) -> bool {
         let signature = Signature::from_bytes(&self.signature);
         VerifyingKey::from_bytes(&key.0)

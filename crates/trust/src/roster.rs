@@ -3,23 +3,38 @@
 //! A name keeps the first key that it was seen with. That is what makes an invitation admit one
 //! site, and it means that a token which leaks after use cannot take the name over.
 
-use crate::{Certificate, PublicKey, Signable, Signed};
+use crate::{
+    Admin, Certificate, Decree, PublicKey, SecretKey, Signable, Signed,
+    authority::{Official, Revocation},
+};
 use gridlore_model::SiteName;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::{collections::BTreeMap, sync::Arc};
 
 pub const MAX_ADDRESSES: usize = 16;
+pub const MAX_RELAYS: usize = 2;
 const MAX_ADDRESS_BYTES: usize = 300;
 
-/// Where a site listens. It signs a new one at every start.
+/// How a site is reached. It signs a new one at every start, and whenever that changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Contact {
     pub generation: u64,
+    /// Counts the changes within one generation.
+    pub revision: u64,
     /// Each is `host:port`.
     pub addresses: Vec<String>,
+    /// False if most members cannot dial those addresses.
+    pub dialable: bool,
+    /// The members that pass connections on to it.
+    pub relays: Vec<PublicKey>,
 }
 
+impl Contact {
+    pub fn new(generation: u64, addresses: Vec<String>) -> Self {
+        Self { generation, revision: 0, addresses, dialable: true, relays: Vec::new() }
+    }
+}
 impl Signable for Contact {
     const PURPOSE: &'static str = "gridlore contact";
 }
@@ -43,6 +58,11 @@ impl Member {
         self.contact.value.generation
     }
 
+    /// Orders its contacts.
+    pub fn edition(&self) -> (u64, u64) {
+        (self.generation(), self.contact.value.revision)
+    }
+
     pub fn addresses(&self) -> &[String] {
         &self.contact.value.addresses
     }
@@ -58,6 +78,8 @@ pub enum Refusal {
     Taken,
     #[error("its addresses are too many, too long or not signed by it")]
     BadContact,
+    #[error("it, or the admin who invited it, has been revoked")]
+    Revoked,
 }
 
 #[derive(Clone, Debug)]
@@ -65,12 +87,20 @@ pub struct Roster {
     federation: PublicKey,
     members: BTreeMap<SiteName, Arc<Member>>,
     names: BTreeMap<PublicKey, SiteName>,
+    /// In the order in which they were taken.
+    decrees: Vec<Arc<Decree>>,
     digest: u64,
 }
 
 impl Roster {
     pub fn new(federation: PublicKey) -> Self {
-        Self { federation, members: BTreeMap::new(), names: BTreeMap::new(), digest: 0 }
+        Self {
+            federation,
+            members: BTreeMap::new(),
+            names: BTreeMap::new(),
+            decrees: Vec::new(),
+            digest: 0,
+        }
     }
 
     pub fn federation(&self) -> &PublicKey {
@@ -93,7 +123,10 @@ impl Roster {
     /// Takes a site that presents itself at `now`, in seconds since 1970. Says whether that was news.
     pub fn admit(&mut self, member: Member, now: u64) -> Result<bool, Refusal> {
         let is_stranger = !self.members.contains_key(member.name());
-        if is_stranger && member.certificate.voucher.value.expires < now {
+        if is_stranger
+            && member.certificate.voucher.value().expires < now
+            && !self.is_revoked(member.name())
+        {
             let certified = member.certificate.is_valid_in(&self.federation);
             return Err(if certified { Refusal::Expired } else { Refusal::NotCertified });
         }
@@ -109,8 +142,12 @@ impl Roster {
         if !member.certificate.is_valid_in(&self.federation) {
             return Err(Refusal::NotCertified);
         }
+        if !self.is_in_good_standing(&member) {
+            return Err(Refusal::Revoked);
+        }
         let addresses = member.addresses();
         if addresses.len() > MAX_ADDRESSES
+            || member.contact.value.relays.len() > MAX_RELAYS
             || addresses.iter().any(|address| address.len() > MAX_ADDRESS_BYTES)
             || !member.contact.is_by(member.key())
         {
@@ -118,7 +155,7 @@ impl Roster {
         }
         match known {
             Some(known) if known.key() != member.key() => return Err(Refusal::Taken),
-            Some(known) if known.generation() >= member.generation() => return Ok(false),
+            Some(known) if known.edition() >= member.edition() => return Ok(false),
             Some(known) => self.digest ^= fingerprint(known),
             None if self.names.contains_key(member.key()) => return Err(Refusal::Taken),
             None => {}
@@ -128,29 +165,146 @@ impl Roster {
         self.members.insert(member.name().clone(), Arc::new(member));
         Ok(true)
     }
+
+    pub fn decrees(&self) -> &[Arc<Decree>] {
+        &self.decrees
+    }
+
+    /// Equal for two rosters that have the same decrees.
+    pub fn decrees_digest(&self) -> u64 {
+        self.decrees.iter().fold(0, |digest, decree| digest ^ short(&decree.fingerprint()))
+    }
+
+    fn revocations(&self) -> impl Iterator<Item = &Revocation> {
+        self.decrees.iter().filter_map(|decree| {
+            if let Decree::Revoke(official) = &**decree { Some(official.value()) } else { None }
+        })
+    }
+
+    pub fn is_revoked(&self, name: &SiteName) -> bool {
+        self.revocations().any(|revocation| revocation.name == *name)
+    }
+
+    /// Whether every admin behind a statement was one when it signed.
+    fn stands<T: Signable>(&self, official: &Official<T>) -> bool {
+        self.revocations().next().is_none()
+            || official.links(&self.federation).all(|(signer, statement)| {
+                let mut against =
+                    self.revocations().filter(|revocation| revocation.key == *signer).peekable();
+                against.peek().is_none()
+                    || against.any(|revocation| revocation.spared.contains(&statement))
+            })
+    }
+
+    fn is_in_good_standing(&self, member: &Member) -> bool {
+        self.revocations()
+            .all(|revocation| revocation.name != *member.name() && revocation.key != *member.key())
+            && self.stands(&member.certificate.voucher)
+    }
+
+    /// The appointments from the founder to the member with this key, if it is an admin.
+    fn chain_to(&self, key: &PublicKey) -> Option<Vec<Signed<crate::Appointment>>> {
+        self.names.get(key)?;
+        let appointed = self.decrees.iter().find_map(|decree| match &**decree {
+            Decree::Appoint(official) if official.value().0 == *key && self.stands(official) => {
+                Some([&official.chain[..], std::slice::from_ref(&official.signed)].concat())
+            }
+            _ => None,
+        });
+        if *key == self.federation { Some(Vec::new()) } else { appointed }
+    }
+
+    pub fn admins(&self) -> impl Iterator<Item = &SiteName> {
+        self.members()
+            .filter(|member| self.chain_to(member.key()).is_some())
+            .map(|member| member.name())
+    }
+
+    /// `None` unless the site with this key is an admin.
+    pub fn as_admin<'a>(&self, key: &'a SecretKey) -> Option<Admin<'a>> {
+        Some(Admin { key, founder: self.federation, chain: self.chain_to(&key.public())? })
+    }
+
+    /// A decree that ends `member`'s membership, and leaves standing what it has done as an admin.
+    pub fn revocation(&self, admin: &Admin, member: &Member) -> Decree {
+        let vouchers =
+            self.members().flat_map(|member| member.certificate.voucher.links(&self.federation));
+        let decrees = self.decrees.iter().flat_map(|decree| match &**decree {
+            Decree::Appoint(official) => official.links(&self.federation).collect::<Vec<_>>(),
+            Decree::Revoke(official) => official.links(&self.federation).collect(),
+        });
+        let spared = vouchers
+            .chain(decrees)
+            .filter(|(signer, _)| *signer == member.key())
+            .map(|(_, statement)| statement);
+        let spared = spared.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
+        Decree::Revoke(admin.sign(Revocation {
+            name: member.name().clone(),
+            key: *member.key(),
+            spared,
+        }))
+    }
+
+    /// Takes an admin's decree. Says whether that was news.
+    pub fn enact(&mut self, decree: Arc<Decree>) -> Result<bool, Refusal> {
+        if self.decrees.contains(&decree) {
+            return Ok(false);
+        }
+        let (is_valid, stands) = match &*decree {
+            Decree::Appoint(official) => {
+                (official.is_valid_in(&self.federation), self.stands(official))
+            }
+            Decree::Revoke(official) => {
+                (official.is_valid_in(&self.federation), self.stands(official))
+            }
+        };
+        if !(is_valid && stands) {
+            return Err(if is_valid { Refusal::Revoked } else { Refusal::NotCertified });
+        }
+        self.digest ^= short(&decree.fingerprint());
+        self.decrees.push(decree);
+        for member in self
+            .members()
+            .filter(|member| !self.is_in_good_standing(member))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            self.digest ^= fingerprint(&member);
+            self.members.remove(member.name());
+            self.names.remove(member.key());
+        }
+        Ok(true)
+    }
+}
+
+fn short(hash: &[u8]) -> u64 {
+    hash.iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))
 }
 
 fn fingerprint(member: &Member) -> u64 {
     let hash = Sha256::new()
         .chain_update(member.name().as_str())
         .chain_update(member.generation().to_be_bytes())
+        .chain_update(member.edition().1.to_be_bytes())
         .finalize();
-    hash.iter().take(8).fold(0, |sum, byte| sum << 8 | u64::from(*byte))
+    short(&hash)
 }
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Invitation, SecretKey};
+    use crate::{Appointment, Invitation};
 
     fn member(invitation: &Invitation, key: &SecretKey, generation: u64) -> Member {
-        let contact = Contact { generation, addresses: vec![format!("127.0.0.1:{generation}")] };
+        let contact = Contact::new(generation, vec![format!("127.0.0.1:{generation}")]);
         Member { certificate: invitation.certify(key.public()), contact: key.sign(contact) }
     }
 
     fn federation() -> (Roster, Invitation) {
         let admin = SecretKey::generate();
-        (Roster::new(admin.public()), Invitation::new(&admin, "lyon".parse().unwrap(), 100, vec![]))
+        (
+            Roster::new(admin.public()),
+            Invitation::new(&Admin::founder(&admin), "lyon".parse().unwrap(), 100, vec![]),
+        )
     }
 
     #[test]
@@ -176,6 +330,44 @@ mod tests {
         let ((mut roster, _), (_, foreign)) = (federation(), federation());
         let stranger = member(&foreign, &SecretKey::generate(), 1);
         assert_eq!(roster.admit(stranger, 50), Err(Refusal::NotCertified));
+    }
+
+    #[test]
+    fn a_revoked_admins_past_acts_stand_and_its_later_ones_do_not() {
+        let [a, b, c, d] = std::array::from_fn(|_| SecretKey::generate());
+        let founder = Member {
+            certificate: Certificate::of_founder(&a, "a".parse().unwrap()),
+            contact: a.sign(Contact::new(1, vec![])),
+        };
+        let invited = |admin: &Admin, name: &str, key| {
+            member(&Invitation::new(admin, name.parse().unwrap(), 100, vec![]), key, 1)
+        };
+        let (mut roster, first) = (Roster::new(a.public()), Admin::founder(&a));
+        for member in [founder.clone(), invited(&first, "b", &b), invited(&first, "c", &c)] {
+            roster.learn(member).unwrap();
+        }
+        assert!(roster.as_admin(&b).is_none());
+        let usurped = Admin::founder(&b).sign(Appointment(b.public()));
+        assert_eq!(roster.enact(Arc::new(Decree::Appoint(usurped))), Err(Refusal::NotCertified));
+        roster.enact(Arc::new(Decree::Appoint(first.sign(Appointment(b.public()))))).unwrap();
+        let second = roster.as_admin(&b).unwrap();
+        roster.enact(Arc::new(roster.revocation(&second, &founder))).unwrap();
+
+        assert_eq!(roster.learn(founder), Err(Refusal::Revoked));
+        assert_eq!(roster.learn(invited(&first, "d", &d)), Err(Refusal::Revoked));
+        assert_eq!(roster.learn(invited(&second, "a", &d)), Err(Refusal::Revoked));
+        let revenge = roster.revocation(&first, roster.get(&"b".parse().unwrap()).unwrap());
+        assert_eq!(roster.enact(Arc::new(revenge)), Err(Refusal::Revoked));
+        assert_eq!(roster.learn(invited(&second, "d", &d)), Ok(true));
+        let names =
+            |names: Vec<&SiteName>| names.iter().map(|name| name.as_str()).collect::<String>();
+        assert_eq!(
+            [
+                names(roster.members().map(|member| member.name()).collect()),
+                names(roster.admins().collect())
+            ],
+            ["bcd", "b"]
+        );
     }
 
     #[test]

@@ -38,8 +38,10 @@ fn report(console: &Console, loaded: &Loaded, headline: String) -> Exit {
     Exit::SUCCESS
 }
 
-pub fn load(console: &Console, folder: &Folder, paths: &[PathBuf]) -> Result<Exit> {
-    let loaded = Client::new(folder).call(Load(collect(paths)?))?;
+pub fn load(console: &Console, folder: &Folder, paths: &[PathBuf], host: bool) -> Result<Exit> {
+    let mut sources = if paths.is_empty() { Vec::new() } else { collect(paths)? };
+    sources.extend(host.then(gridlore_formats::host::placeholder));
+    let loaded = Client::new(folder).call(Load(sources))?;
     let replaced = if loaded.dropped.is_empty() {
         String::new()
     } else {

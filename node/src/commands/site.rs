@@ -13,7 +13,7 @@ use gridlore_model::{
 };
 use gridlore_service::{
     Client, Context, Folder, Peer, Result,
-    api::{GetInfo, Invite, SetGuests},
+    api::{Finding, GetInfo, Invite, Level, Promote, Revoke, SetGuests},
     json, settings,
     setup::{self, Made},
 };
@@ -155,6 +155,7 @@ pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
                         )
                     },
                 ),
+                ("admins", some_of(&info.admins, 12)),
                 (
                     "machines",
                     format!(
@@ -201,4 +202,36 @@ pub fn set_guests(
         || format!("Guests who may run jobs here: {}", guest_list(&guests)),
     );
     Ok(Exit::SUCCESS)
+}
+
+pub fn promote(console: &Console, folder: &Folder, name: SiteName) -> Result<Exit> {
+    Client::new(folder).call(Promote(name.clone()))?;
+    console.result(|| json!({ "promoted": name }), || format!("{name} is an admin."));
+    Ok(Exit::SUCCESS)
+}
+
+pub fn revoke(console: &Console, folder: &Folder, name: SiteName) -> Result<Exit> {
+    Client::new(folder).call(Revoke(name.clone()))?;
+    console.result(
+        || json!({ "revoked": name }),
+        || format!("{name} is no longer a member, and its name cannot be used again."),
+    );
+    Ok(Exit::SUCCESS)
+}
+
+pub fn doctor(console: &Console, folder: &Folder) -> Exit {
+    let findings = gridlore_service::doctor::examine(folder);
+    let is_healthy = findings.iter().all(|finding| finding.level != Level::Error);
+    let line = |Finding { level, says, fix }: &Finding| {
+        let label = ["ok", "warning", "error"][*level as usize];
+        format!(
+            "{label:8} {says}\n{}",
+            fix.as_ref().map(|fix| format!("{:8} -> {fix}\n", "")).unwrap_or_default()
+        )
+    };
+    console.result(
+        || json!({ "healthy": is_healthy, "findings": findings }),
+        || findings.iter().map(line).collect(),
+    );
+    if is_healthy { Exit::SUCCESS } else { Exit::FAILURE }
 }

@@ -48,14 +48,21 @@ static FIELDS: [(Field, Option<Quantity>, &[&str]); 12] = [
             "hosts",
             "node",
             "machine",
+            "nodelist",
+            "instance",
+            "instancetype",
         ],
     ),
     (Field::Cores, None, &["cores", "cpucores", "corecount", "cpus", "vcpus"]),
-    (Field::Memory, Some(Quantity::Size), &["memory", "ram", "mem"]),
+    (Field::Memory, Some(Quantity::Size), &["memory", "ram", "mem", "realmemory"]),
     (Field::Disk, Some(Quantity::Size), &["disk", "disksize"]),
     (Field::Cpu, None, &["cpu", "cpumodel", "cputype", "processor"]),
-    (Field::Gpus, None, &["gpus", "gpucount"]),
-    (Field::Gpu, None, &["gpu", "gpumodel", "gputype"]),
+    (Field::Gpus, None, &["gpus", "gpucount", "acceleratorcount"]),
+    (
+        Field::Gpu,
+        None,
+        &["gpu", "gpumodel", "gputype", "gres", "accelerator", "accelerators", "acceleratorname"],
+    ),
     (Field::GpuMemory, Some(Quantity::Size), &["gpu_memory", "gpumem", "gpuram", "vram"]),
     (Field::Capability, None, &["gpu_capability", "computecapability"]),
     (Field::Network, None, &["network", "interconnect"]),
@@ -109,7 +116,8 @@ pub fn read(header: &[String], out: &mut Description) -> Result<Vec<Column>, Pro
                 let (field, quantity, _) = &FIELDS[index];
                 let remarked =
                     quantity.zip(remark).and_then(|(quantity, remark)| quantity.unit(remark));
-                (field.clone(), remarked.or(unit))
+                let slurms = (fold(name) == "realmemory").then(|| Unit::parse("MiB")).flatten();
+                (field.clone(), remarked.or(unit).or(slurms))
             }
             _ if fold(name).is_empty() => (Field::Untitled, None),
             _ => {
@@ -117,8 +125,14 @@ pub fn read(header: &[String], out: &mut Description) -> Result<Vec<Column>, Pro
                     .iter()
                     .enumerate()
                     .filter(|(index, _)| meanings.iter().flatten().all(|m| m.0 != *index));
-                let meant = closest(name, absent.map(|(_, (.., names))| names[0]));
-                if let Some(meant) = meant.filter(|meant| name.len() > 4 && meant.len() > 4) {
+                let absent: Vec<&str> = absent.map(|(_, (.., names))| names[0]).collect();
+                let slip = closest(name, absent.iter().copied())
+                    .filter(|meant| name.len() > 4 && meant.len() > 4);
+                let of_gpus = (fold(name).contains("gpu")
+                    && absent.contains(&"gpu")
+                    && absent.contains(&"gpus"))
+                .then_some("gpu");
+                if let Some(meant) = slip.or(of_gpus) {
                     out.warn(format!(
                         "column `{title}` becomes a property of this site; did you mean `{meant}`?"
                     ));

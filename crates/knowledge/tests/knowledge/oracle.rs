@@ -180,7 +180,7 @@ fn the_matcher_agrees_with_sparql() {
         let informed = format!("{machines} :Uses rdfs:subClassOf a:Both, a:Either .");
         let federation =
             Federation::of_turtle(&[("a", DEFINITIONS), ("b", &machines), ("c", &informed)]);
-        let store = federation.store(&federation.sites());
+        let store = federation.store(&federation.sites(), "ASK {}");
         for _ in 0..60 {
             let mut counts = Vec::new();
             let (text, holds, _) = condition(&mut random, 3, &mut counts);

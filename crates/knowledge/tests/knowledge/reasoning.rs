@@ -77,14 +77,71 @@ fn a_site_builds_on_another_sites_terms() {
 }
 
 #[test]
+fn a_term_keeps_its_meaning_elsewhere_however_its_owner_built_it() {
+    let terms = format!(
+        "ex:Fat owl:equivalentClass {} . :Fat owl:equivalentClass ex:Fat .
+         :Card rdfs:subClassOf ex:Card . ex:Card rdfs:subClassOf gl:H100 ; gl:memory \"80GB\" .
+         :mib rdfs:subPropertyOf ex:mib . ex:mib rdfs:subPropertyOf gl:memory ; gl:unit \"MiB\" .
+         :Many a rdfs:Datatype ; owl:withRestrictions ( [ xsd:minInclusive 64 ] ) .
+         :Few owl:equivalentClass [ a rdfs:Datatype ; owl:withRestrictions ( [ xsd:maxInclusive 4 ] ) ] .
+         :Wide owl:equivalentClass [ owl:onProperty gl:cores ; owl:someValuesFrom :Many ] .
+         :Narrow owl:equivalentClass [ owl:onProperty gl:cores ; owl:someValuesFrom :Few ] ;
+             rdfs:subClassOf [ owl:onProperty :tier ; owl:hasValue \"cheap\" ] .
+         :Cheap owl:equivalentClass [ owl:onProperty :tier ; owl:hasValue \"cheap\" ] .
+         :AtB owl:equivalentClass [ owl:onProperty gl:site ; owl:hasValue <urn:gridlore:site:b> ] .
+         [ owl:onProperty gl:cores ; owl:hasValue 64 ] rdfs:subClassOf [ owl:intersectionOf ( :P :Q ) ] .
+         :count owl:equivalentProperty gl:gpus .",
+        at_least("gl:cores", "64"),
+    );
+    let user = ":Box rdfs:subClassOf gl:Machine, [ owl:onProperty gl:gpu ; owl:hasValue :card ] . :card a a:Card . :user a :Box ; a:mib 1024 .";
+    let sites = Federation::of_turtle(&[("a", &terms), ("b", B_MACHINES), ("c", user)]);
+    sites.finds(&[
+        ("a:Fat and a:Wide and a:P", "large"),
+        ("a:Narrow and a:Cheap", "small"),
+        ("a:AtB", "large small"),
+        ("a:count >= 1 and gpu is A100", "large"),
+        ("gpu is H100 and gpu.memory = 80GB and memory = 1GiB", "user"),
+    ]);
+    assert_eq!(sites.warnings(), "");
+}
+
+#[test]
+fn a_hierarchy_that_is_too_deep_is_refused() {
+    for step in ["subClassOf", "subPropertyOf"] {
+        let chain: String =
+            (0..20_000).map(|n| format!(":t{n} rdfs:{step} :t{} .\n", n + 1)).collect();
+        assert!(
+            build(&[turtle("a", &chain)])
+                .unwrap_err()
+                .to_string()
+                .starts_with("site.ttl:1: at most 256 terms")
+        );
+    }
+}
+
+#[test]
+fn an_admins_description_of_the_host_overrides_only_what_it_states() {
+    let probed = gridlore_formats::host::describe_cpu(
+        &crate::site("a"),
+        "model name: AMD EPYC 7763",
+        "x86_64",
+    );
+    let with =
+        |sheet: &str| Federation::new(&[("a", vec![probed.clone(), Source::new("a.csv", sheet)])]);
+    with("name,rack\nhost,B2").finds(&[("cpu is zen3 and a:rack = B2", "host")]);
+    with("name,cpu\nhost,zen4").finds(&[("cpu is zen3", ""), ("cpu is zen4", "host")]);
+}
+
+#[test]
 fn no_site_can_change_answers_about_anothers_machines() {
     let hijack = "gl:T4 rdfs:subClassOf gl:H100 . gl:Machine rdfs:subClassOf a:Rare, :All . :All rdfs:subClassOf a:Rare .
-        gl:cores rdfs:subPropertyOf gl:gpus . gl:T4 gl:capability 12.0 ; gl:succeeds gl:Blackwell .
+        gl:cores rdfs:subPropertyOf gl:gpus . gl:gpus rdfs:subPropertyOf :p . :p gl:unit \"GiB\" .
+        a:Quad rdfs:subClassOf :G . :G rdfs:subClassOf gl:Gpu . gl:T4 gl:capability 12.0 ; gl:succeeds gl:Blackwell .
         :Next gl:succeeds gl:A100 . a:Rare owl:equivalentClass gl:Machine . gl:memory gl:unit \"TiB\" .
         b:small gl:memory 99 ; a a:Rare . a:size gl:unit \"B\" .
         :own a gl:Machine ; gl:gpu [ a gl:T4 ] .";
-    let a =
-        ":Rare rdfs:subClassOf gl:Machine . :size rdfs:subPropertyOf gl:memory ; gl:unit \"GiB\" .";
+    let a = ":Quad owl:equivalentClass [ owl:onProperty gl:gpus ; owl:hasValue 4 ] .
+        :Rare rdfs:subClassOf gl:Machine . :size rdfs:subPropertyOf gl:memory ; gl:unit \"GiB\" .";
     let b = format!("{B_MACHINES} :rare a a:Rare ; a:size 2 .");
     let (honest, attacked) = (
         Federation::of_turtle(&[("a", a), ("b", &b)]),
@@ -93,6 +150,7 @@ fn no_site_can_change_answers_about_anothers_machines() {
     for query in [
         "gpu is H100",
         "a:Rare",
+        "a:Quad",
         "gpus >= 4",
         "gpu.capability > 9",
         "gpu is Blackwell+",
@@ -115,7 +173,8 @@ fn contradictions_and_unusable_axioms_are_reported_with_their_lines() {
         :partOf owl:inverseOf gl:gpu .
         :n1 gl:memroy 4 .
         :Never owl:equivalentClass [ owl:onProperty gl:cores ; owl:someValuesFrom [ owl:withRestrictions ( [ xsd:minInclusive 9 ] [ xsd:maxInclusive 2 ] ) ] ] .
-        :wall rdfs:subPropertyOf gl:memory ; gl:unit \"min\" .")])
+        :wall rdfs:subPropertyOf gl:memory ; gl:unit \"min\" .
+        :Eight owl:equivalentClass [ owl:onProperty gl:cores ; owl:hasValue 8 ] . :n2 a gl:Machine, :Eight ; gl:cores 4 .")])
     .warnings();
     for said in [
         "site.ttl:2: contradiction: nothing can be a a:Odd",
@@ -125,6 +184,7 @@ fn contradictions_and_unusable_axioms_are_reported_with_their_lines() {
         "site.ttl:6: the common ontology has no term `memroy`; did you mean `memory`?",
         "site.ttl:7: contradiction: nothing has cores >= 9 and <= 2",
         "site.ttl:8: contradiction: a:wall is a time, but memory is a size",
+        "site.ttl:9: contradiction: `n2` is a a:Eight, which has cores = 8, but it has 4",
     ] {
         assert!(warnings.contains(said), "{said}\n{warnings}");
     }

@@ -9,15 +9,18 @@ use oxigraph::store::Store;
 
 impl Federation {
     /// Every ontology, and the descriptions of `sites`.
-    pub fn store(&self, sites: &[SiteName]) -> Store {
+    fn published(&self, sites: &[SiteName]) -> Vec<Published> {
         let published = self.bases.iter().map(|(site, base)| Published {
             site: site.clone(),
             ontology: base.ontology.clone(),
             description: if sites.contains(site) { base.description.clone() } else { Vec::new() },
         });
-        Dataset::Global(published.collect()).store().unwrap()
+        published.collect()
     }
 
+    pub fn store(&self, sites: &[SiteName], query: &str) -> Store {
+        Dataset::Global(self.published(sites)).store(&self.sites(), query).unwrap()
+    }
     pub fn sites(&self) -> Vec<SiteName> {
         self.bases.keys().cloned().collect()
     }
@@ -46,6 +49,7 @@ impl Federation {
 fn sites() -> Federation {
     Federation::of_turtle(&[
         ("a", ":Card rdfs:subClassOf gl:A100 . :gib rdfs:subPropertyOf gl:memory ; gl:unit \"GiB\" .
+               :Eight owl:equivalentClass [ owl:onProperty gl:cores ; owl:hasValue 8 ] . :cpus owl:equivalentProperty gl:cores .
                [] a gl:Machine ; gl:hosts \"a[1-2]\" ; :gib 1 ; gl:gpu [ a :Card ; gl:count 2 ] ."),
         ("b", "ex:node a gl:Machine ; gl:name \"b1\" ; gl:cores 8 ; gl:disk 5 ; ex:note \"quiet\"@en ; gl:cpu [ gl:model \"EPYC 7763\" ] ."),
         ("evil", "ex:node a gl:Machine ; gl:name \"e1\" ; gl:cores 999 ; gl:site <urn:gridlore:site:b> ; ex:next a:a1 . a:a1 gl:cores 999 .
@@ -61,7 +65,6 @@ fn inferred_triples_are_there_and_only_relevant_sites_are_read() {
         .iter()
         .map(|(site, base)| (site.clone(), Fingerprints::of(&base.vocabulary)))
         .collect();
-    let everything = federation.store(&federation.sites());
     for (query, rows, read) in [
         (
             "SELECT ?n ?b { ?m gl:gpu [ a gl:Ampere ; gl:capability 8.0 ] ; gl:name ?n ; gl:memory ?b }",
@@ -84,6 +87,16 @@ fn inferred_triples_are_there_and_only_relevant_sites_are_read() {
             "b",
         ),
         ("SELECT ?c { a:a1 gl:cores ?c }", "", ""),
+        (
+            "SELECT ?n ?c { ?m a a:Eight ; gl:name ?n ; a:cpus ?c ; gl:cpu [ a gl:zen3 ] }",
+            "b1,8",
+            "b",
+        ),
+        (
+            "SELECT ?p { gl:A100 ?p gl:Nvidia }",
+            "http://www.w3.org/2000/01/rdf-schema#subClassOf",
+            "",
+        ),
         ("SELECT ?n { ?m gl:name ?n FILTER NOT EXISTS { ?m gl:gpu [] } }", "b1 e1", "a b evil"),
         (
             "SELECT ?n { { ?m gl:disk [] ; gl:name ?n } UNION { ?m gl:gpu/a/rdfs:subClassOf* gl:Volta ; gl:name ?n } }",
@@ -96,10 +109,14 @@ fn inferred_triples_are_there_and_only_relevant_sites_are_read() {
             "",
         ),
     ] {
-        let relevant = relevant_sites(query, &vocabularies).unwrap();
+        let relevant = relevant_sites(query, &vocabularies, &federation.published(&[])).unwrap();
         assert_eq!(relevant, read.split_whitespace().map(site).collect::<Vec<_>>(), "{query}");
-        assert_eq!(federation.select(&everything, query), rows, "{query}");
-        assert_eq!(federation.select(&federation.store(&relevant), query), rows, "{query}");
+        assert_eq!(
+            federation.select(&federation.store(&federation.sites(), query), query),
+            rows,
+            "{query}"
+        );
+        assert_eq!(federation.select(&federation.store(&relevant, query), query), rows, "{query}");
     }
 }
 
@@ -111,7 +128,7 @@ fn triples_about_another_site_are_dropped_whatever_a_site_sends() {
         ontology: forged.into(),
         description: b"no gzip".into(),
     }])
-    .store()
+    .store(&[], "ASK {}")
     .unwrap();
     assert_eq!(sites().select(&store, "SELECT ?m { ?m gl:cores|gl:site [] }"), "");
 }

@@ -45,6 +45,46 @@ fn a_sheet_loads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn gpus_are_counted_however_admins_list_them() {
+    let clean = |header: &str, cell: &str| {
+        let gpus = shapes(format!("name;{header}\nn;{cell}\n")).remove(0).parts;
+        gpus.iter()
+            .map(|gpu| format!("{} {}", gpu.count, gpu.thing.exact[0]))
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    for cell in [
+        "4x A100",
+        "4 × A100",
+        "4 A100",
+        "A100 x4",
+        "A100*4",
+        "A100 (4)",
+        "gpu:a100:4",
+        "gpu:a100:4(S:0,1),mps:400",
+        "a100:4",
+        "4x A100, 80GB",
+    ] {
+        assert_eq!(
+            [clean("gpu", cell), clean("GPUs", cell), clean("Gres", cell)],
+            ["4 A100"; 3],
+            "{cell}"
+        );
+    }
+    for cell in ["2x A100, 1x T4", "gpu:a100:2,gpu:t4:1", "2 A100 and T4", "A100 x 2 + T4"] {
+        assert_eq!(clean("gpu", cell), "2 A100, 1 T4", "{cell}");
+    }
+    let others = ["gpu:2", "(null)", "no", "2080 Ti", "Tesla X2070", "RTX 4090"]
+        .map(|cell| clean("gpu", cell));
+    assert_eq!(others, ["2 Gpu", "", "", "1 RTX2080Ti", "1 X2070", "1 RTX4090"]);
+    let slurms = shapes("NodeName,CPUs,RealMemory,Disk\nn,8,2048,2x 1TB + 500GB").remove(0);
+    assert_eq!(
+        (slurms.cores, slurms.memory, slurms.disk),
+        (Some(8), Some(2 << 30), Some(2_500_000_000_000))
+    );
+}
+
+#[test]
 fn a_bad_sheet_names_its_line_and_cause() {
     for (text, said) in [
         ("name,memory\r\n\r\n\r\nn1,256\r\n", "a.csv:4: column `memory`: `256` has no unit"),

@@ -1,0 +1,128 @@
+//! What an admin does: inviting, promoting and revoking.
+
+use crate::{
+    Context, Error, Peer, Result,
+    api::{Invite, Promote, Revoke},
+    site::Site,
+};
+use gridlore_discovery::Trace;
+use gridlore_model::{
+    SiteName,
+    text::{did_you_mean, some_of},
+};
+use gridlore_trust::{Admin, Appointment, Decree, Invitation, Member, Roster};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+/// How many members an invitation names, any of which can let the new site in.
+const CONTACTS: usize = 3;
+const ADDRESSES_PER_CONTACT: usize = 4;
+/// How many members are told of a decree before the command returns. Gossip reaches the rest.
+const WITNESSES: usize = 16;
+
+fn member<'a>(roster: &'a Roster, name: &SiteName) -> Result<&'a Arc<Member>> {
+    roster.get(name).ok_or_else(|| {
+        let hint =
+            did_you_mean(name.as_str(), roster.members().map(|member| member.name().as_str()))
+                .map(|hint| format!("; {hint}"));
+        Error::bad_input(format!("{name} is not a member{}", hint.unwrap_or_default()))
+    })
+}
+
+impl Site {
+    fn as_admin(&self, roster: &Roster) -> Result<Admin<'_>> {
+        roster.as_admin(&self.identity.key).ok_or_else(|| {
+            let admins =
+                roster.admins().next().map(|_| format!("; ask at {}", some_of(roster.admins(), 5)));
+            Error::failed(format!(
+                "only an admin of the federation may do that, and this site is none{}",
+                admins.unwrap_or_default()
+            ))
+        })
+    }
+
+    /// `running` are the members to name first after this one.
+    pub fn invite(
+        &self,
+        roster: &Roster,
+        running: &[SiteName],
+        Invite { name, valid_for }: &Invite,
+    ) -> Result<String> {
+        let admin = self.as_admin(roster)?;
+        if roster.get(name).is_some() {
+            return Err(Error::bad_input(format!("{name} is a member already")));
+        } else if roster.is_revoked(name) {
+            return Err(Error::bad_input(format!(
+                "{name} was revoked, and its name cannot be used again"
+            )));
+        }
+        let mut members: Vec<_> = roster.members().collect();
+        members.sort_by_key(|member| {
+            (
+                !member.contact.value.dialable,
+                member.name() != self.name(),
+                !running.contains(member.name()),
+            )
+        });
+        let contacts = members.iter().take(CONTACTS).map(|member| {
+            (
+                *member.key(),
+                member.addresses().iter().take(ADDRESSES_PER_CONTACT).cloned().collect(),
+            )
+        });
+        let expires = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .saturating_add(*valid_for)
+            .as_secs();
+        Ok(Invitation::new(&admin, name.clone(), expires, contacts.collect()).to_string())
+    }
+}
+
+impl Peer {
+    async fn running_sites(&self) -> Vec<SiteName> {
+        self.discovery
+            .view(&mut Trace::default())
+            .await
+            .sites()
+            .map(|record| record.site.clone())
+            .collect()
+    }
+
+    pub(crate) async fn invite(&self, invite: &Invite) -> Result<String> {
+        let running = self.running_sites().await;
+        self.site.invite(&self.network.roster().borrow(), &running, invite)
+    }
+
+    pub(crate) async fn promote(self: &Arc<Self>, Promote(name): Promote) -> Result<()> {
+        let roster = self.network.roster().borrow().clone();
+        let (admin, member) = (self.site.as_admin(&roster)?, member(&roster, &name)?);
+        if roster.admins().any(|admin| *admin == name) {
+            return Ok(());
+        }
+        self.decree(Decree::Appoint(admin.sign(Appointment(*member.key()))), Some(name)).await
+    }
+
+    pub(crate) async fn revoke(self: &Arc<Self>, Revoke(name): Revoke) -> Result<()> {
+        let roster = self.network.roster().borrow().clone();
+        let (admin, member) = (self.site.as_admin(&roster)?, member(&roster, &name)?);
+        if name == *self.name() {
+            return Err(Error::bad_input(
+                "a site cannot revoke itself; promote another, and revoke this one from there",
+            ));
+        }
+        self.decree(roster.revocation(&admin, member), None).await
+    }
+
+    async fn decree(self: &Arc<Self>, decree: Decree, concerns: Option<SiteName>) -> Result<()> {
+        let others = self.running_sites().await.into_iter().filter(|site| site != self.name());
+        let witnesses: Vec<SiteName> = concerns.into_iter().chain(others).take(WITNESSES).collect();
+        self.network.enact(decree).doing("make the decree")?;
+        self.blocking(Self::save).await?;
+        let told = futures::future::join_all(witnesses.iter().map(|site| self.network.meet(site)));
+        let _ = tokio::time::timeout(Duration::from_secs(2), told).await;
+        Ok(())
+    }
+}
