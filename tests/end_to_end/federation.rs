@@ -1,6 +1,6 @@
 //! Founding, joining and coming back.
 
-use crate::support::{PROGRAM, Ran, Site, eventually, scratch, write};
+use crate::support::{PROGRAM, Ran, Site, eventually, scratch, skip, write};
 use gridlore_network::{Config, Network};
 use gridlore_trust::{Certificate, Contact, Invitation, Member, Refusal, Roster, SecretKey};
 use std::process::Command;
@@ -93,6 +93,41 @@ fn a_restarted_site_is_counted_once_and_rejoins_through_any_peer() {
     assert_eq!((b.json(&["info"])["peers"].as_u64(), c.count("Machine")), (Some(2), Some(3)));
     c.run(&["allow", "b"]).ok();
     assert_eq!(b.shell(&["--where", "site = c"], "echo $GRIDLORE_SITE").ok(), "c");
+}
+
+#[test]
+fn clocks_that_are_fast_slow_or_set_back_change_nothing() {
+    let library =
+        format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
+    if !std::path::Path::new(&library).exists() {
+        return skip("skewed clocks need libfaketime");
+    }
+    let (root, preload) = (scratch(), format!("LD_PRELOAD={library}"));
+    let skewed = |name: &str, offset: &str| {
+        let clock = format!("FAKETIME={offset}");
+        let program = ["env", &preload, &clock, "DONT_FAKE_MONOTONIC=1", PROGRAM];
+        Site { folder: root.path().join(name), program: program.map(Into::into).into() }
+    };
+    let (fast, slow) = (skewed("fast", "+10m"), skewed("slow", "-10m"));
+    let describe = |site: &Site, name: &str| {
+        site.run(&["load", &write(&root.path().join("m.csv"), &format!("name,cores\n{name},999"))])
+            .ok();
+    };
+    found(&slow, "slow");
+    let _slow = slow.start();
+    join(&fast, &slow.run(&["invite", "fast"]).ok()).ok();
+    let node = fast.start();
+    describe(&fast, "older");
+    slow.comes_to_find("cores = 999", "fast/older");
+    slow.run(&["allow", "fast"]).ok();
+    assert_eq!(fast.shell(&["--where", "site = slow", "--time", "1m"], "echo ran").ok(), "ran");
+
+    drop(node);
+    let set_back = skewed("fast", "-3d");
+    let _node = set_back.start();
+    describe(&set_back, "newer");
+    slow.comes_to_find("cores = 999", "fast/newer");
+    set_back.comes_to_find("cores = 999", "fast/newer");
 }
 
 #[test]

@@ -191,9 +191,9 @@ fn dropped_packets_part_the_sites_until_they_flow_again() {
     let (sites, _nodes) = hosts.federate(|_| Vec::new());
     hosts.on_router(
         "nft add table inet cut
-         nft add chain inet cut all '{ type filter hook forward priority filter; }'
-         nft add rule inet cut all iifname to2 drop
-         nft add rule inet cut all oifname to2 drop",
+         nft add chain inet cut silence '{ type filter hook forward priority filter; }'
+         nft add rule inet cut silence iifname to2 drop
+         nft add rule inet cut silence oifname to2 drop",
     );
     eventually("the larger side goes on", || sites[0].count("Machine") == Some(2));
     eventually("the smaller side says so", || {

@@ -108,7 +108,8 @@ pub struct Discovery<R> {
     progress: watch::Sender<Progress>,
 }
 
-/// No code panics while it holds one of these locks, and none awaits.
+/// No code panics while it holds one of these locks, and none awaits. Code that needs two at once,
+/// even within one expression, takes the directory's first.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
@@ -154,7 +155,7 @@ impl<R: Routing> Discovery<R> {
 
     /// The bytes that this peer holds for the DHT.
     pub fn stored_bytes(&self) -> usize {
-        lock(&self.store).bytes() + lock(&self.directory).leased_bytes()
+        lock(&self.directory).leased_bytes() + lock(&self.store).bytes()
     }
 
     /// Calls a peer, which may be this one, and remembers whether it answered.

@@ -172,8 +172,8 @@ impl World {
     }
 
     pub async fn publish(&self, index: usize, inventory: &str) {
-        let (name, node) =
-            (self.state().sites[index].peer.name.clone(), self.node(index).expect("the site runs"));
+        let name = self.state().sites[index].peer.name.clone();
+        let node = self.node(index).expect("the site runs");
         let base =
             KnowledgeBase::build(&name, &[Source::new("fleet.csv", inventory)], &Ontologies::new())
                 .expect("a valid inventory");

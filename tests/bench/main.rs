@@ -1,0 +1,34 @@
+//! The benchmark of discovery. `docs/performance.md` gives its method.
+
+mod faults;
+mod federation;
+mod groups;
+mod htcondor;
+mod measure;
+mod openldap;
+mod rivals;
+mod scale;
+
+const MACHINES: usize = 100_000;
+const SITES: usize = 32;
+const SEED: u64 = 2027;
+
+const PARTS: [(&str, fn()); 6] = [
+    ("rivals", rivals::run),
+    ("groups", groups::run),
+    ("faults", faults::run),
+    ("million", scale::million),
+    ("model", scale::model),
+    ("churn", scale::churn),
+];
+
+fn main() {
+    let asked: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let names = PARTS.map(|(name, _)| name);
+    assert!(asked.iter().all(|name| names.contains(&name.as_str())), "the parts are {names:?}");
+    for (name, run) in PARTS {
+        if asked.is_empty() || asked.iter().any(|asked| asked == name) {
+            run();
+        }
+    }
+}

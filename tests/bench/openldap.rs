@@ -1,0 +1,173 @@
+//! OpenLDAP with the GLUE2 schema, and an index on everything that the queries use.
+
+use crate::{
+    SITES,
+    federation::shares,
+    measure::{Server, free_port, output, timed},
+};
+use gridlore_sim::fleet::{Machine, Query};
+use std::{
+    fmt::Write as _,
+    fs,
+    io::{BufReader, Read, Write},
+    net::TcpStream,
+    process::Command,
+};
+use tempfile::TempDir;
+
+const ENVIRONMENT: &str = "GLUE2ExecutionEnvironment";
+/// GLUE 2.0 has no attributes for these.
+const EXTRA: [&str; 4] = ["gpuCount", "gpuCapability", "gpuMemory", "diskSize"];
+
+pub struct OpenLdap {
+    pub server: Server,
+    port: u16,
+    connection: BufReader<TcpStream>,
+    _root: TempDir,
+}
+
+fn configuration(database: &str) -> String {
+    let files = output(Command::new("dpkg").args(["-L", "slapd", "glue-schema"]));
+    let mut text = String::new();
+    for schema in ["/core.schema", "/GLUE20.schema"] {
+        writeln!(text, "include {}", files.lines().find(|file| file.ends_with(schema)).unwrap())
+            .unwrap();
+    }
+    for (number, name) in EXTRA.iter().enumerate() {
+        let integer = "EQUALITY integerMatch ORDERING integerOrderingMatch SYNTAX 1.3.6.1.4.1.1466.115.121.1.27";
+        writeln!(text, "attributetype ( 2.999.1.{number} NAME '{name}' {integer} SINGLE-VALUE )")
+            .unwrap();
+    }
+    text + &format!(
+        "objectclass ( 2.999.2.1 NAME 'gpuNode' AUXILIARY MAY ( {} ) )\n\
+         moduleload back_mdb\nloglevel 0\nsizelimit unlimited\n\
+         database mdb\ndirectory {database}\nmaxsize 4294967296\nsuffix o=glue\nrootdn o=glue\n\
+         index objectClass,GLUE2ResourceID,{ENVIRONMENT}NetworkInfo,{ENVIRONMENT}MainMemorySize eq\n\
+         index gpuCount,gpuCapability,gpuMemory eq\n",
+        EXTRA.join(" $ ")
+    )
+}
+
+fn entries(fleet: &[Machine]) -> String {
+    let mut text = String::from("dn: o=glue\nobjectClass: organization\no: glue\n");
+    for (site, machines) in shares(fleet, SITES).enumerate() {
+        let group = format!("GLUE2GroupID=s{site},o=glue");
+        write!(text, "\ndn: {group}\nobjectClass: GLUE2Group\nGLUE2GroupID: s{site}\n").unwrap();
+        for machine @ Machine { cores, memory_mib, disk_mib, cpu, gpus, .. } in machines {
+            let (name, network, e) = (machine.name(), machine.network(), ENVIRONMENT);
+            write!(
+                text,
+                "\ndn: GLUE2ResourceID={name},{group}\nobjectClass: {e}\nobjectClass: gpuNode\n\
+                 GLUE2ResourceID: {name}\nGLUE2ResourceManagerForeignKey: s{site}\n\
+                 {e}Platform: amd64\n{e}OSFamily: linux\n{e}ConnectivityIn: FALSE\n{e}ConnectivityOut: TRUE\n\
+                 {e}MainMemorySize: {memory_mib}\n{e}LogicalCPUs: {cores}\n{e}CPUModel: {cpu}\n\
+                 {e}NetworkInfo: {network}\ndiskSize: {disk_mib}\n"
+            )
+            .unwrap();
+            if let Some((count, (model, capability, mib))) = gpus {
+                writeln!(text, "gpuCount: {count}\ngpuCapability: {capability}\ngpuMemory: {mib}\nGLUE2EntityOtherInfo: GPUModel={model}").unwrap();
+            }
+        }
+    }
+    text
+}
+
+/// Attribute, operator and value. All must hold.
+fn conditions(query: &Query) -> Vec<(String, &'static str, String)> {
+    let mut all = Vec::new();
+    if let Some((count, capability, mib)) = query.gpus {
+        let least = EXTRA.into_iter().zip([count.into(), capability.into(), mib]);
+        all.extend(least.map(|(name, value)| (name.into(), ">=", value.to_string())));
+    }
+    if query.infiniband {
+        all.push((format!("{ENVIRONMENT}NetworkInfo"), "=", "InfiniBand".into()));
+    }
+    if let Some(range) = &query.memory_mib {
+        let ends = [(">=", range.start()), ("<=", range.end())];
+        all.extend(
+            ends.map(|(op, mib)| (format!("{ENVIRONMENT}MainMemorySize"), op, mib.to_string())),
+        );
+    }
+    all
+}
+
+fn ber(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
+    let content = parts.concat();
+    [&[tag, 0x82][..], &(content.len() as u16).to_be_bytes(), &content].concat()
+}
+
+/// A SearchRequest of RFC 4511 for the whole subtree, with all attributes.
+fn search(query: &Query) -> Vec<u8> {
+    let text = |text: &str| ber(4, &[text.as_bytes()]);
+    let filter = conditions(query).into_iter().flat_map(|(name, op, value)| {
+        let tag = match op {
+            ">=" => 0xa5,
+            "<=" => 0xa6,
+            _ => 0xa3,
+        };
+        ber(tag, &[&text(&name), &text(&value)])
+    });
+    let (filter, options) =
+        (Vec::from_iter(filter), [10, 1, 2, 10, 1, 0, 2, 1, 0, 2, 1, 0, 1, 1, 0]);
+    let request = ber(0x63, &[&text("o=glue"), &options, &ber(0xa0, &[&filter]), &ber(0x30, &[])]);
+    ber(0x30, &[&[2, 1, 1], &request])
+}
+
+impl OpenLdap {
+    pub fn start(fleet: &[Machine]) -> Self {
+        let (root, port) = (tempfile::tempdir().unwrap(), free_port());
+        let [settings, ldif] = ["slapd.conf", "fleet.ldif"].map(|name| root.path().join(name));
+        fs::write(&settings, configuration(root.path().to_str().unwrap())).unwrap();
+        fs::write(&ldif, entries(fleet)).unwrap();
+        output(
+            Command::new("/usr/sbin/slapadd").args(["-q", "-f"]).arg(&settings).arg("-l").arg(ldif),
+        );
+        let mut slapd = Command::new("/usr/sbin/slapd");
+        slapd.args(["-d", "0", "-h", &format!("ldap://127.0.0.1:{port}"), "-f"]).arg(settings);
+        let server = Server::start(&mut slapd, port);
+        let stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        stream.set_nodelay(true).unwrap();
+        Self { server, port, connection: BufReader::with_capacity(1 << 16, stream), _root: root }
+    }
+
+    /// The hits, and the milliseconds up to the reply's last byte, on an open connection.
+    pub fn ask(&mut self, query: &Query) -> (usize, f64) {
+        let (request, mut buffer) = (search(query), vec![0; 1 << 16]);
+        timed(|| {
+            self.connection.get_mut().write_all(&request).unwrap();
+            let mut next_operation = || {
+                self.connection.read_exact(&mut buffer[..2]).unwrap();
+                let mut length = usize::from(buffer[1]);
+                if length > 0x80 {
+                    let digits = &mut buffer[..length - 0x80];
+                    self.connection.read_exact(digits).unwrap();
+                    length =
+                        digits.iter().fold(0, |length, digit| length << 8 | usize::from(*digit));
+                }
+                self.connection.read_exact(&mut buffer[..length]).unwrap();
+                // The message's id comes first.
+                buffer[3]
+            };
+            std::iter::repeat_with(&mut next_operation).take_while(|tag| *tag == 0x64).count()
+        })
+    }
+
+    /// The hits and the milliseconds of a whole `ldapsearch`.
+    pub fn command_line(&self, query: &Query) -> (usize, f64) {
+        let filter: String = conditions(query)
+            .iter()
+            .map(|(name, op, value)| format!("({name}{op}{value})"))
+            .collect();
+        let mut command = Command::new("ldapsearch");
+        command.args([
+            "-LLL",
+            "-x",
+            "-b",
+            "o=glue",
+            "-H",
+            &format!("ldap://127.0.0.1:{}", self.port),
+        ]);
+        let (found, ms) = timed(|| output(command.arg(format!("(&{filter})"))));
+        (found.lines().filter(|line| line.starts_with("dn: ")).count(), ms)
+    }
+}
