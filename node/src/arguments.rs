@@ -56,7 +56,12 @@ pub enum Command {
     /// Make another site an admin, who can invite, promote and revoke
     Promote { name: SiteName },
     /// Put a site out of the federation, for good
-    Revoke { name: SiteName },
+    Revoke {
+        name: SiteName,
+        /// Cancel the invitation of a site that has not joined
+        #[arg(long)]
+        invitation: bool,
+    },
     /// Let other sites' users run jobs here
     Allow {
         /// SITE, USER@SITE, or '*' for every member

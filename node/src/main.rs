@@ -34,7 +34,7 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Info => site::info(console, &folder()?),
         Command::Doctor => Ok(site::doctor(console, &folder()?)),
         Command::Promote { name } => site::promote(console, &folder()?, name),
-        Command::Revoke { name } => site::revoke(console, &folder()?, name),
+        Command::Revoke { name, invitation } => site::revoke(console, &folder()?, name, invitation),
         Command::Sim(arguments::Sim::Network(options)) => sim::network(console, options),
         Command::Allow { guests } => site::set_guests(console, &folder()?, guests, Vec::new()),
         Command::Deny { guests } => site::set_guests(console, &folder()?, Vec::new(), guests),

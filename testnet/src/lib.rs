@@ -126,6 +126,7 @@ pub struct Status {
     /// Of its peer, or of its last one.
     pub pid: Option<i32>,
     pub state: &'static str,
+    pub is_cut_off: bool,
     pub http: Option<String>,
     pub token: Option<String>,
 }
@@ -270,7 +271,7 @@ impl Testnet {
     fn awake(&self) -> Vec<SiteName> {
         self.sites()
             .iter()
-            .filter(|site| self.pid(site).is_some_and(|pid| !process::is_stopped(pid)))
+            .filter(|site| self.pid(site).is_some_and(|pid| !pid_lock::is_stopped(pid)))
             .cloned()
             .collect()
     }
@@ -283,7 +284,7 @@ impl Testnet {
         if let Some(founder) = self
             .sites()
             .first()
-            .filter(|founder| self.pid(founder).is_some_and(process::is_stopped))
+            .filter(|founder| self.pid(founder).is_some_and(pid_lock::is_stopped))
         {
             return Err(Error::failed(format!(
                 "{founder} issues the invitations, and it is paused"
@@ -333,14 +334,18 @@ impl Testnet {
         let (sites, mut last, mut progress) = (self.awake(), Vec::new(), Instant::now());
         loop {
             let infos = each(&sites, |site| self.client(site).call(Settle))?;
-            let knows_all = |members: &[SiteName]| {
+            let is_member =
+                |site: &&SiteName| infos.iter().all(|info| !info.revoked.contains(site));
+            let members: Vec<&SiteName> = sites.iter().filter(is_member).collect();
+            let knows_all = |known: &[SiteName]| {
                 !self.manifest.partition.is_empty()
-                    || sites.iter().all(|site| members.binary_search(site).is_ok())
+                    || members.iter().all(|site| known.binary_search(site).is_ok())
             };
             let lagging: Vec<&SiteName> = infos
                 .iter()
                 .filter(|info| !(info.published && knows_all(&info.members)))
                 .map(|info| &info.name)
+                .filter(is_member)
                 .collect();
             let state: Vec<_> = infos.iter().map(|info| (info.stamp, info.members.len())).collect();
             if state != last {
@@ -369,7 +374,7 @@ impl Testnet {
         each(self.sites(), |site| {
             let (folder, pid) = (self.folder(site), self.pid(site));
             let state = pid
-                .map_or("down", |pid| if process::is_stopped(pid) { "paused" } else { "running" });
+                .map_or("down", |pid| if pid_lock::is_stopped(pid) { "paused" } else { "running" });
             let info = (state == "running")
                 .then(|| Client::new(&folder).impatient(Duration::from_secs(5)).call(GetInfo).ok())
                 .flatten();
@@ -380,6 +385,7 @@ impl Testnet {
                 name: site.clone(),
                 pid,
                 state,
+                is_cut_off: self.manifest.partition.contains(site),
                 http: info.and_then(|info| info.http),
                 token: folder.token().ok(),
                 folder,

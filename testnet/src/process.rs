@@ -1,7 +1,7 @@
 //! Starting and signalling a testnet's processes. Each is known by the lock that it holds.
 
 use crate::{PATIENCE, Testnet};
-use gridlore_executor::pid_lock;
+use gridlore_executor::pid_lock::{self, is_stopped};
 use gridlore_model::SiteName;
 use gridlore_service::{Context, Error, ErrorKind, Result, api::GetInfo};
 use rustix::process::{Pid, Signal, kill_process};
@@ -22,12 +22,6 @@ fn wait_until(what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<(
         std::thread::sleep(Duration::from_millis(5));
     }
     Ok(())
-}
-
-pub fn is_stopped(pid: Pid) -> bool {
-    let stat =
-        fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).unwrap_or_default();
-    stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['T', 't']))
 }
 
 pub fn pause(pid: Pid, paused: bool) -> Result<()> {

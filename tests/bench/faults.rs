@@ -14,10 +14,10 @@ use rustix::process::{Signal, kill_process};
 use std::{collections::HashMap, thread::sleep, time::Duration};
 
 const PEERS: usize = 128;
-/// Two rounds of renewing every copy.
+/// Long enough for every copy to be renewed.
 const IDLE: Duration = Duration::from_secs(120);
 /// How many peers are asked in each trial.
-const ASKERS: usize = 4;
+const ASKERS: usize = 12;
 
 pub fn run() {
     println!("{MACHINES} machines, four in five of one class, at {PEERS} peers");
@@ -67,13 +67,14 @@ pub fn run() {
     row("peers asked by a first query of 10 hits", format!("at most {}", largest(asked)));
     let warm_up = || warm.iter().for_each(|site| _ = federation.find(site, "Machine", Some(0)));
     warm_up();
-    freshness(&federation, warm, &lost[1]);
+    freshness(&federation, &[warm, unasked.next().unwrap()].concat(), &lost[1]);
 
     let owned: HashMap<&SiteName, &[Machine]> =
         sites.iter().zip(shares(&fleet, PEERS - 1)).collect();
     let slowest = |askers: &[&SiteName]| {
         largest(askers.iter().map(|asker| {
             let (answer, ms) = timed(|| federation.find(asker, "Machine", None));
+            assert!(answer.coverage.is_complete(), "{:?}", answer.coverage);
             let left = answer.matches.iter().filter(|(about, _)| !lost.contains(&about.site));
             let found: usize = left.map(|(_, shape)| shape.names.len()).sum();
             assert_eq!(
@@ -111,10 +112,10 @@ pub fn run() {
     row("their machines are gone after", format!("{:.1} s", ms / 1e3));
 }
 
-/// Changes a site and then stops it, and times each until every warm peer answers accordingly.
-fn freshness(federation: &Federation, warm: &[&SiteName], owner: &SiteName) {
+/// Changes a site and then stops it, and times each until all these peers answer accordingly.
+fn freshness(federation: &Federation, askers: &[&SiteName], owner: &SiteName) {
     let everywhere = |hits: u64| {
-        for site in warm {
+        for site in askers {
             until("a change to show", || federation.find(site, "cores = 7", Some(0)).total == hits);
         }
     };
@@ -123,7 +124,7 @@ fn freshness(federation: &Federation, warm: &[&SiteName], owner: &SiteName) {
         federation.net.client(owner).call(Load(vec![newcomer])).unwrap();
         everywhere(1);
     });
-    row("a change shows at warm peers after", format!("{ms:.0} ms"));
+    row("a change shows, at warm and other peers, after", format!("{ms:.0} ms"));
     let ((), ms) = timed(|| {
         kill_process(federation.pid(owner), Signal::TERM).unwrap();
         everywhere(0);

@@ -122,7 +122,7 @@ impl HtCondor {
             "UPDATE_STARTD_AD",
             &ads,
         ]));
-        until("the collector to have the fleet", || this.status(&["-startd"]).0 == fleet.len());
+        until("the collector to have the fleet", || this.status(&[]).0 == fleet.len());
         this
     }
 

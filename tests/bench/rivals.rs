@@ -9,6 +9,7 @@ use crate::{
 };
 use fastrand::Rng;
 use gridlore_sim::fleet::{Kind, Machine, Query, fleet};
+use std::time::{Duration, Instant};
 
 /// Queries of each sort over open connections, and by each whole process.
 const QUERIES: usize = 200;
@@ -17,7 +18,7 @@ const PROCESSES: usize = 21;
 /// Makes queries of one sort, no two alike.
 type Sort = (&'static str, fn(&mut Rng) -> Query);
 
-pub const SORTS: [Sort; 4] = [
+const SORTS: [Sort; 4] = [
     ("10 hits by GPUs", |random| Query::for_gpus(random, true)),
     ("1,000 hits by GPUs", |random| Query::for_gpus(random, false)),
     ("10 hits by memory", |random| Query::for_memory(random, MACHINES, 10)),
@@ -30,12 +31,13 @@ pub fn checked(fleet: &[Machine], query: &Query, (hits, ms): (usize, f64)) -> f6
     ms
 }
 
-/// The median of each column.
-fn medians<const N: usize>(count: usize, sample: impl FnMut() -> [f64; N]) -> [f64; N] {
-    let samples = Vec::from_iter(std::iter::repeat_with(sample).take(count));
+/// The median of each column. A slow rival gets fewer samples than `count`, but at least seven.
+fn medians<const N: usize>(count: usize, mut sample: impl FnMut() -> [f64; N]) -> [f64; N] {
+    let began = Instant::now();
+    let turns = (0..count).take_while(|turn| *turn < 7 || began.elapsed() < Duration::from_secs(5));
+    let samples = Vec::from_iter(turns.map(|_| sample()));
     std::array::from_fn(|column| median(samples.iter().map(|sample| sample[column])))
 }
-
 fn against(ours: f64, unit: &str, rivals: &[(&str, f64)]) -> String {
     let rivals =
         rivals.iter().map(|(name, theirs)| format!("  {name} {theirs:.2} ({:.1}x)", theirs / ours));

@@ -50,7 +50,7 @@ fn scenario(peers: usize) -> Scenario {
         machines_per_site: 10,
         time: Duration::from_secs(600),
         churn: 0.1,
-        loss: 0.0,
+        loss: 0.01,
         delay: Duration::from_millis(20),
         queries: 100,
         seed: SEED,
@@ -60,13 +60,15 @@ fn scenario(peers: usize) -> Scenario {
 
 pub fn churn() {
     println!("Simulated peers, a tenth replaced in ten minutes");
-    for peers in [100, 1000, 10_000] {
-        let report = scenario(peers).run(|_| ());
+    for (peers, minutes) in [(100, 240), (100, 10), (1000, 10), (10_000, 10)] {
+        let time = Duration::from_secs(60 * minutes);
+        let report = Scenario { time, ..scenario(peers) }.run(|_| ());
         row(
-            &format!("{peers} peers"),
+            &format!("{peers} peers for {minutes} minutes"),
             format!(
-                "recall {:.3}%, {:.1} hops, at most {}, {:.0} peers asked, {:.0} ms",
+                "recall {:.3}%, {:.0}% complete, {:.1} hops, at most {}, {:.0} peers asked, {:.0} ms",
                 report.recall * 100.0,
+                report.complete * 100.0,
                 report.hops_mean,
                 report.hops_max,
                 report.peers_asked_mean,
@@ -79,8 +81,14 @@ pub fn churn() {
 /// The simulation beside a testnet with the same sites and delay. Every query is its peer's first.
 pub fn model() {
     let time = Duration::from_secs(60);
-    let scenario =
-        Scenario { machines_per_site: 500, time, churn: 0.0, queries: 12, ..scenario(64) };
+    let scenario = Scenario {
+        machines_per_site: 500,
+        time,
+        churn: 0.0,
+        loss: 0.0,
+        queries: 12,
+        ..scenario(64)
+    };
     println!("{} peers, simulated and real", scenario.peers);
     let (report, sites) = (scenario.run(|_| ()), scenario.sites());
     let (mut federation, fleet) =

@@ -167,10 +167,16 @@ fn a_second_admin_invites_and_revokes_and_a_revoked_site_is_out() {
     let _c = c.start();
     let unused = a.run(&["invite", "d"]).ok();
 
+    let mislaid = b.run(&["invite", "e"]).ok();
+    b.run(&["revoke", "e"]).fails(2, "--invitation");
+    b.run(&["revoke", "e", "--invitation"]).ok();
+    join(&Site::at(root.path().join("e")), &mislaid).fails(2, "revoked");
+
     b.run(&["revoke", "a"]).ok();
     eventually("a is gone", || c.count("Machine") == Some(2) && c.json(&["info"])["peers"] == 1);
     eventually("a is told", || a.run(&["doctor"]).out.contains("has been revoked"));
     a.run(&["find", "Machine"]).fails(3, "revoked");
+    a.run(&["invite", "f"]).fails(1, "revoked");
     drop((_a, second));
     let _b = b.start();
     b.run(&["invite", "a"]).fails(2, "was revoked");
@@ -193,6 +199,7 @@ fn the_doctor_says_what_is_wrong_and_how_to_fix_it() {
     join(&b, &a.run(&["invite", "b"]).ok()).ok();
     let _b = b.start();
     eventually("all is well", || b.run(&["doctor"]).out.contains("others can dial it"));
+    (0..8).for_each(|_| says(&b, 0, &["others can dial it"]));
     founder.stop();
     write(&b.folder.join("site.toml"), "[jobs]\nguest = []");
     std::fs::set_permissions(
@@ -214,7 +221,7 @@ fn a_stranger_cannot_connect_even_if_it_knows_the_federation() {
     let self_made = Certificate::of_founder(&key, "b".parse().unwrap());
     // The second is a real certificate, shown by someone who lacks its key.
     for (certificate, signer) in [(self_made, &key), (invitation.certify(other.public()), &other)] {
-        let me = Member { certificate, contact: signer.sign(Contact::new(1, Vec::new())) };
+        let me = Member::new(certificate, signer.sign(Contact::new(1, Vec::new())));
         let config = Config {
             key: key.clone(),
             me,

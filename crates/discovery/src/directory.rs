@@ -36,6 +36,8 @@ pub struct Directory {
     last_seen_awake: Instant,
     /// The shards that this peer ought to hold, and since when.
     holding: HashMap<Shard, Instant>,
+    /// For each shard, the sites that are overdue here and on offer at another holder.
+    vouched: HashMap<Shard, Vec<SiteName>>,
     /// The bytes of pages under each class, over the sites whose leases are here.
     crowding: Option<HashMap<Term, u64>>,
     pub unsaved: BTreeSet<SiteName>,
@@ -52,6 +54,7 @@ impl Directory {
             awake_since: now,
             last_seen_awake: now,
             holding: HashMap::new(),
+            vouched: HashMap::new(),
             crowding: None,
             unsaved: BTreeSet::new(),
         }
@@ -139,6 +142,7 @@ impl Directory {
             .iter()
             .map(|shard| (*shard, self.holding.get(shard).copied().unwrap_or(now)))
             .collect();
+        self.vouched.retain(|shard, _| held.contains(shard));
         let mut changed = false;
         self.entries.retain(|site, entry| {
             changed |= entry.until.take_if(|until| *until <= now).is_some();
@@ -151,6 +155,18 @@ impl Directory {
         changed
     }
 
+    /// The sites that have missed a renewal, and have neither left nor been declared dormant.
+    pub fn overdue(&self, ring: &Ring, shard: Shard, lease: Duration) -> Vec<SiteName> {
+        let soon = Instant::now() + lease / 2;
+        let is_overdue = |entry: &Entry| entry.record.value.offering && !entry.is_live(soon);
+        ring.awake(shard).filter(|site| self.entries.get(site).is_none_or(is_overdue)).collect()
+    }
+
+    /// Says whether that is news.
+    pub fn vouch(&mut self, shard: Shard, sites: Vec<SiteName>) -> bool {
+        self.vouched.insert(shard, sites.clone()).unwrap_or_default() != sites
+    }
+
     /// The shard's live sites and whether that is certain, with no records.
     pub fn listing(&self, ring: &Ring, shard: Shard, lease: Duration) -> Listing {
         let (now, members) = (Instant::now(), ring.members_of(shard));
@@ -160,9 +176,19 @@ impl Directory {
                 && (entry.is_live(now) || !entry.record.value.offering)
         };
         let has_waited = |since: &Instant| now - self.awake_since.max(*since) >= lease;
+        let is_missed = |site| {
+            self.entries
+                .get(site)
+                .is_none_or(|entry| entry.record.value.offering && !entry.is_live(now))
+        };
         let caught_up = now - self.last_seen_awake <= PAUSE
+            && !self.vouched.get(&shard).is_some_and(|sites| sites.iter().any(is_missed))
             && self.holding.get(&shard).is_some_and(|since| {
-                has_waited(since) || entries().all(|(_, entry)| entry.is_some_and(accounted))
+                has_waited(since)
+                    || entries().all(|(site, entry)| {
+                        entry.is_some_and(accounted)
+                            || ring.get(site).is_some_and(|peer| peer.dormant)
+                    })
             });
         let (mut live, mut digest) = (Vec::new(), u64::from(caught_up));
         for (site, entry) in entries().filter_map(|(site, entry)| Some((site, entry?))) {

@@ -59,24 +59,10 @@ impl<R: Routing> Discovery<R> {
                 .map(|(_, blob)| cache.get(&blob.hash).filter(of_kind).map(Outcome::Got))
                 .collect()
         };
-        let keep = |blob: &Blob, bytes: Arc<[u8]>| {
-            // What is not as its site listed it describes nothing. Another site may list the same
-            // bytes rightly, so that verdict is not cached.
-            let is_as_listed = |page: &Page| page.machines() == Some(blob.machines as usize);
-            let item = match (bytes.len() == blob.length as usize, is_page) {
-                (false, _) => None,
-                (true, true) => {
-                    Page::decode(&bytes).filter(is_as_listed).map(|page| Item::Page(Arc::new(page)))
-                }
-                (true, false) => Some(Item::Bytes(bytes)),
-            };
-            item.inspect(|item| lock(&self.cache).insert(blob.hash, item.clone()))
-                .map_or(Outcome::NoMatch, Outcome::Got)
-        };
         for ((site, blob), outcome) in
             blobs.iter().zip(&mut outcomes).filter(|(_, outcome)| outcome.is_none())
         {
-            *outcome = self.blob(site, &blob.hash).map(|bytes| keep(blob, bytes));
+            *outcome = self.blob(site, &blob.hash).map(|bytes| self.keep(blob, bytes, is_page));
         }
         let here = outcomes.iter().flatten().count();
         trace.note(None, || {
@@ -138,16 +124,12 @@ impl<R: Routing> Discovery<R> {
                     batch.iter().for_each(|index| {
                         _ = wants.entry(*index).and_modify(|want| want.ask_again = due)
                     });
-                    let request = Request::Fetch {
-                        blobs: batch
-                            .iter()
-                            .map(|index| (blobs[*index].0.clone(), blobs[*index].1.hash))
-                            .collect(),
-                        filter: filter.cloned(),
-                    };
-                    let (this, peer, batch) = (self.clone(), peer.clone(), batch.to_vec());
+                    let owned =
+                        batch.iter().map(|index| (blobs[*index].0.clone(), *blobs[*index].1));
+                    let (this, peer, owned) = (self.clone(), peer.clone(), owned.collect());
+                    let (filter, batch) = (filter.cloned(), batch.to_vec());
                     asking.push(tokio::spawn(async move {
-                        (this.call(&peer, request, PATIENCE * 3).await, peer, batch)
+                        (this.ask_for(&peer, owned, filter, is_page).await, peer, batch)
                     }));
                 }
             }
@@ -168,26 +150,21 @@ impl<R: Routing> Discovery<R> {
                 _ => continue,
             };
             overdue.retain(|(_, waited_for)| *waited_for != peer);
-            let answered = reply.is_ok();
-            let mut fetched =
-                if let Ok(Reply::Fetched(fetched)) = reply { fetched } else { Vec::new() }
-                    .into_iter();
+            let (answered, mut fetched) = (reply.is_some(), reply.into_iter().flatten());
             let (mut sent, mut lacking) = (0, 0);
             for index in batch {
-                let (answer, hash) = (fetched.next(), blobs[index].1.hash);
+                let outcome = fetched.next().flatten();
                 let Some(want) = wants.get_mut(&index) else { continue };
-                outcomes[index] = match answer {
-                    Some(Fetched::Bytes(Bytes(bytes))) if Hash::of(&bytes) == hash => {
-                        sent += bytes.len();
-                        Some(keep(blobs[index].1, bytes))
-                    }
-                    Some(Fetched::NoMatch) if filter.is_some() => Some(Outcome::NoMatch),
-                    _ => {
+                match outcome {
+                    Some(Outcome::Got(_)) => sent += blobs[index].1.length,
+                    Some(Outcome::NoMatch) => {}
+                    None => {
                         want.ask_again = Instant::now();
                         lacking += 1;
                         continue;
                     }
-                };
+                }
+                outcomes[index] = outcome;
                 wants.remove(&index);
                 deadline = Instant::now() + PATIENCE;
             }
@@ -200,6 +177,45 @@ impl<R: Routing> Discovery<R> {
             });
         }
         outcomes
+    }
+
+    fn keep(&self, blob: &Blob, bytes: Arc<[u8]>, is_page: bool) -> Outcome {
+        // What is not as its site listed it describes nothing. Another site may list the same
+        // bytes rightly, so that verdict is not cached.
+        let is_as_listed = |page: &Page| page.machines() == Some(blob.machines as usize);
+        let item = match (bytes.len() == blob.length as usize, is_page) {
+            (false, _) => None,
+            (true, true) => {
+                Page::decode(&bytes).filter(is_as_listed).map(|page| Item::Page(Arc::new(page)))
+            }
+            (true, false) => Some(Item::Bytes(bytes)),
+        };
+        item.inspect(|item| lock(&self.cache).insert(blob.hash, item.clone()))
+            .map_or(Outcome::NoMatch, Outcome::Got)
+    }
+
+    /// What came of each blob, in order, or `None` if the peer did not answer. What arrives too late
+    /// for its query is still kept, so on a slow link each try gets further.
+    async fn ask_for(
+        self: Arc<Self>,
+        peer: &SiteName,
+        blobs: Vec<(SiteName, Blob)>,
+        filter: Option<Expr>,
+        is_page: bool,
+    ) -> Option<Vec<Option<Outcome>>> {
+        let (names, is_filtered) =
+            (blobs.iter().map(|(site, blob)| (site.clone(), blob.hash)), filter.is_some());
+        let reply =
+            self.call(peer, Request::Fetch { blobs: names.collect(), filter }, PATIENCE * 3).await;
+        let Ok(Reply::Fetched(fetched)) = reply else { return None };
+        let outcomes = blobs.iter().zip(fetched).map(|((_, blob), fetched)| match fetched {
+            Fetched::Bytes(Bytes(bytes)) if Hash::of(&bytes) == blob.hash => {
+                Some(self.keep(blob, bytes, is_page))
+            }
+            Fetched::NoMatch if is_filtered => Some(Outcome::NoMatch),
+            _ => None,
+        });
+        Some(outcomes.collect())
     }
 
     /// Chooses whom to ask next for the blobs that are due, covering them with few peers.

@@ -9,6 +9,7 @@
 //! Nothing here opens a socket or a file. Messages go through [`Routing`] and time is tokio's, so a
 //! simulator can run the same code on a paused clock.
 
+mod audit;
 mod cache;
 mod directory;
 mod fetch;
@@ -63,6 +64,9 @@ pub trait Routing: Send + Sync + 'static {
 
     /// Learns of the members that `peer` knows. The ring has them when this returns.
     fn meet(&self, peer: &SiteName) -> impl Future<Output = ()> + Send;
+
+    /// Tells every member that `peer` has long been gone. That holds until it says otherwise.
+    fn declare_dormant(&self, peer: &SiteName);
 }
 
 #[derive(Clone, Debug)]

@@ -263,6 +263,8 @@ impl<R: Routing> Discovery<R> {
                 .chain(ring_due)
                 .min();
             tokio::select! {
+                // In a fixed order, so that a simulation repeats.
+                biased;
                 _ = contents.changed() => {
                     state.content = contents.borrow_and_update().clone().unwrap_or(state.content);
                     (state.ring, resign) = (self.ring(), true);

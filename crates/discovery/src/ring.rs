@@ -16,8 +16,16 @@ pub struct Peer {
     pub position: u64,
     /// Rises when the peer restarts, and so has lost what it held.
     pub generation: u64,
-    /// Whether others can dial it. Only such a peer is given records to hold.
-    pub holds: bool,
+    pub dialable: bool,
+    /// Whether it has been gone for so long that nobody counts on it.
+    pub dormant: bool,
+}
+
+impl Peer {
+    /// Whether it is given records to hold.
+    pub fn holds(&self) -> bool {
+        self.dialable && !self.dormant
+    }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -69,8 +77,8 @@ impl Ring {
     pub fn new(peers: impl IntoIterator<Item = Peer>) -> Self {
         let peers: HashMap<SiteName, Peer> =
             peers.into_iter().map(|peer| (peer.name.clone(), peer)).collect();
-        let nobody_holds = peers.values().all(|peer| !peer.holds);
-        let holders = peers.values().filter(|peer| peer.holds || nobody_holds);
+        let nobody_holds = peers.values().all(|peer| !peer.holds());
+        let holders = peers.values().filter(|peer| peer.holds() || nobody_holds);
         let mut holders: Vec<_> = holders.map(|peer| (peer.position, peer.name.clone())).collect();
         holders.sort();
         let mut names: Vec<SiteName> = peers.keys().cloned().collect();
@@ -118,6 +126,11 @@ impl Ring {
         }
     }
 
+    /// The members of a shard that are not dormant.
+    pub(crate) fn awake(&self, shard: Shard) -> impl Iterator<Item = SiteName> {
+        self.members_of(shard).into_owned().into_iter().filter(|site| !self.peers[site].dormant)
+    }
+
     /// All holders, in order of their XOR distance from `key`.
     pub fn closest(&self, key: u64) -> impl Iterator<Item = &SiteName> {
         // Sorted positions are the leaves of a binary trie, which is walked nearer side first.
@@ -153,7 +166,8 @@ mod tests {
                 key: PublicKey([0; 32]),
                 position: key(&[&(index / 2 * 2 + index % 3).to_be_bytes()]),
                 generation: 1,
-                holds: true,
+                dialable: true,
+                dormant: false,
             };
             let ring = Ring::new((0..size).map(peer));
             let target = random.u64(..);

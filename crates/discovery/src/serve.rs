@@ -132,7 +132,7 @@ impl<R: Routing> Discovery<R> {
     pub(crate) async fn keep_house(self: Arc<Self>) {
         let mut rings = self.routing.ring().clone();
         let (mut held, mut ring): (Vec<Shard>, _) = (Vec::new(), Arc::default());
-        let mut repairs = tokio::task::JoinSet::new();
+        let (mut repairs, mut audits) = (tokio::task::JoinSet::new(), tokio::task::JoinSet::new());
         let mut next_repair = time::Instant::now() + self.settings.lease / 3;
         loop {
             if !Arc::ptr_eq(&ring, &rings.borrow_and_update()) {
@@ -142,12 +142,16 @@ impl<R: Routing> Discovery<R> {
                         .take(self.settings.replicas)
                         .any(|holder| *holder == self.me)
                 };
-                held = ring.shards().filter(is_held).collect();
+                let before = std::mem::replace(&mut held, ring.shards().filter(is_held).collect());
+                if held != before {
+                    audits = held.iter().map(|shard| self.clone().audit(*shard)).collect();
+                }
                 let mut store = lock(&self.store);
                 let gone: Vec<SiteName> =
                     store.sites().filter(|site| ring.get(site).is_none()).cloned().collect();
                 gone.iter().for_each(|site| store.forget(site));
             }
+            while audits.try_join_next().is_some() {}
             lock(&self.store).sweep();
             if lock(&self.directory).tick(&ring, &held) {
                 self.changes.send_modify(|count| *count += 1);

@@ -14,6 +14,9 @@ use std::{
 use tokio::time::Instant;
 
 pub const MAX_BLOBS_PER_SITE: usize = 32_768;
+const SHARE_USED: &str = "the site has used up its share of this holder's store";
+/// What a blob counts as besides its bytes, so that many small ones are bounded too.
+const OVERHEAD: usize = 128;
 /// How long blobs stay after an offer drops them, for readers of the record before.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -27,6 +30,10 @@ pub struct Lasting {
 /// Names a set of blobs.
 pub fn digest<'a>(hashes: impl IntoIterator<Item = &'a Hash>) -> u64 {
     hashes.into_iter().fold(0, |digest, hash| digest.wrapping_add(hash.short()))
+}
+
+fn cost(blob: &[u8]) -> usize {
+    blob.len() + OVERHEAD
 }
 
 #[derive(Default)]
@@ -43,7 +50,7 @@ struct Holding {
 impl Holding {
     fn tidy(&mut self) {
         self.blobs.retain(|hash, _| self.offered.contains(hash));
-        self.bytes = self.blobs.values().map(|blob| blob.len()).sum();
+        self.bytes = self.blobs.values().map(|blob| cost(blob)).sum();
         self.tidy_at = None;
     }
 
@@ -87,6 +94,10 @@ impl Store {
         }
         let holding = self.sites.entry(site.clone()).or_default();
         let lasting: HashSet<Hash> = lasting.into_iter().collect();
+        let held = lasting.iter().filter_map(|hash| holding.blobs.get(hash));
+        if held.map(|blob| blob.len()).sum::<usize>() > MAX_ONTOLOGY_BYTES {
+            return Err(SHARE_USED.into());
+        }
         if lasting != holding.lasting {
             self.unsaved.insert(site.clone());
         }
@@ -111,25 +122,25 @@ impl Store {
         if holding.blobs.contains_key(&hash) {
             return Ok(());
         }
-        if holding.bytes + blob.len() > self.limit / 4 {
+        if holding.bytes + cost(&blob) > self.limit / 4 {
             holding.tidy();
         }
         let lasting = holding
             .lasting
             .contains(&hash)
             .then(|| holding.lasting_blobs().chain([&blob]).map(|blob| blob.len()).sum::<usize>());
-        let needed = holding.bytes + blob.len();
+        let needed = holding.bytes + cost(&blob);
         if blob.len() > MAX_BLOB_BYTES
             || needed > self.limit / 4
             || lasting > Some(MAX_ONTOLOGY_BYTES)
         {
-            return Err("the site has used up its share of this holder's store".into());
+            return Err(SHARE_USED.into());
         }
-        if self.bytes() + blob.len() > self.limit {
+        if self.bytes() + cost(&blob) > self.limit {
             self.sweep();
         }
         // In a full store, whoever has most makes room.
-        while self.bytes() + blob.len() > self.limit {
+        while self.bytes() + cost(&blob) > self.limit {
             let largest = self
                 .sites
                 .iter()
@@ -140,7 +151,7 @@ impl Store {
             self.forget(&largest);
         }
         let holding = self.sites.entry(site.clone()).or_default();
-        holding.bytes += blob.len();
+        holding.bytes += cost(&blob);
         holding.blobs.insert(hash, blob);
         self.unsaved.extend(lasting.map(|_| site.clone()));
         Ok(())
@@ -192,7 +203,7 @@ impl Store {
             let (holding, hash) = (self.sites.entry(site.clone()).or_default(), Hash::of(&blob));
             holding.offered.insert(hash);
             holding.lasting.insert(hash);
-            holding.bytes += blob.len();
+            holding.bytes += cost(&blob);
             holding.blobs.insert(hash, blob);
         }
     }
@@ -204,9 +215,10 @@ mod tests {
 
     const MINUTE: Duration = Duration::from_secs(60);
 
-    /// Offers and sends one blob of `length` bytes.
+    /// Offers and sends one blob that counts as `length` bytes.
     fn send(store: &mut Store, site: &str, length: usize) -> Result<(), String> {
-        let (site, blob): (SiteName, Arc<[u8]>) = (site.parse().unwrap(), vec![1; length].into());
+        let (site, blob): (SiteName, Arc<[u8]>) =
+            (site.parse().unwrap(), vec![1; length - OVERHEAD].into());
         store.offer(&site, vec![Hash::of(&blob)], Vec::new(), MINUTE)?;
         store.put(&site, Hash::of(&blob), blob)
     }
@@ -225,12 +237,24 @@ mod tests {
         let mut store = Store::new(1000);
         assert!(send(&mut store, "greedy", 251).unwrap_err().contains("share"));
         ["a", "b", "c", "d"].into_iter().for_each(|site| send(&mut store, site, 250).unwrap());
-        assert_eq!((send(&mut store, "small", 10), store.bytes()), (Ok(()), 760));
+        assert_eq!((send(&mut store, "small", 130), store.bytes()), (Ok(()), 880));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn pages_cannot_be_turned_into_more_than_an_ontology_on_disk() {
+        let (mut store, site): (_, SiteName) = (Store::new(1 << 30), "a".parse().unwrap());
+        let blobs: Vec<Arc<[u8]>> =
+            (0..20).map(|byte| vec![byte; MAX_ONTOLOGY_BYTES / 16].into()).collect();
+        let hashes: Vec<Hash> = blobs.iter().map(|blob| Hash::of(blob)).collect();
+        store.offer(&site, hashes.clone(), Vec::new(), MINUTE).unwrap();
+        hashes.iter().zip(blobs).for_each(|(hash, blob)| store.put(&site, *hash, blob).unwrap());
+        assert!(store.offer(&site, Vec::new(), hashes, MINUTE).is_err());
+        assert!(store.lasting(&site).is_empty());
     }
 
     #[tokio::test(start_paused = true)]
     async fn an_ontology_outlives_the_lease_and_pages_do_not() {
-        let (mut store, site): (_, SiteName) = (Store::new(1000), "a".parse().unwrap());
+        let (mut store, site): (_, SiteName) = (Store::new(2000), "a".parse().unwrap());
         let (page, ontology) = (Hash::of(b"page"), Hash::of(b"terms"));
         store.offer(&site, vec![page], vec![ontology], MINUTE).unwrap();
         store.put(&site, page, b"page"[..].into()).unwrap();

@@ -4,14 +4,17 @@
 //! old and a query need not wait for anyone.
 
 use crate::{
-    Discovery, Failure, Ring, Routing, Trace, lock,
+    Discovery, Failure, Peer, Ring, Routing, Trace, lock,
     record::SiteRecord,
     ring::Shard,
     serve::WATCH,
     wire::{Listing, Record, Reply, Request},
 };
 use futures::{StreamExt, stream::FuturesUnordered};
-use gridlore_model::{SiteName, text::counted};
+use gridlore_model::{
+    SiteName,
+    text::{counted, some_of},
+};
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
@@ -98,8 +101,14 @@ impl<R: Routing> Discovery<R> {
         let live: BTreeSet<&SiteName> =
             readings.iter().flat_map(|(reading, _)| &reading.live).chain([&self.me]).collect();
         let mut silent = 0;
+        let unread: Vec<&SiteName>;
         {
             let (directory, health) = (lock(&self.directory), lock(&self.health));
+            unread = live
+                .iter()
+                .copied()
+                .filter(|site| **site != self.me && directory.record(site).is_none())
+                .collect();
             for site in ring.names() {
                 match directory.record(site) {
                     Some(record) if record.value.offering && live.contains(site) => {
@@ -107,10 +116,10 @@ impl<R: Routing> Discovery<R> {
                     }
                     record => {
                         let has_left = record.is_some_and(|record| !record.value.offering);
-                        let can_be_dialled = ring.get(site).is_some_and(|peer| peer.holds);
+                        let is_expected = ring.get(site).is_some_and(Peer::holds);
                         silent += usize::from(
                             !has_left
-                                && can_be_dialled
+                                && is_expected
                                 && health.failure(&ring, site) != Some(Failure::Down),
                         );
                         view.absent.push(site.clone());
@@ -120,10 +129,9 @@ impl<R: Routing> Discovery<R> {
         }
         if !view.absent.is_empty() && readings.iter().any(|(reading, _)| !reading.is_sound) {
             view.doubt = Some("none of the peers that hold the directory answered".into());
-        } else if silent > 0
-            && view.live.len() * 2 <= ring.names().len()
-            && silent >= view.live.len()
-        {
+        } else if !unread.is_empty() {
+            view.doubt = Some(format!("the records of {} could not be read", some_of(unread, 8)));
+        } else if silent > 0 && silent >= view.live.len() {
             // From one side of a partition, the other side looks the same as hosts that lost power.
             view.doubt = Some(format!(
                 "{} cannot be reached, so this peer may be the one that is cut off",
@@ -268,14 +276,19 @@ impl<R: Routing> Discovery<R> {
         holder: &SiteName,
         shard: Shard,
     ) -> Result<Listing, Failure> {
+        let mut asked_with = None;
         loop {
-            let known = {
+            let known: Vec<_> = {
                 let (ring, directory) = (self.ring(), lock(&self.directory));
                 ring.members_of(shard)
                     .iter()
                     .filter_map(|site| Some((site.clone(), directory.record(site)?.value.stamp)))
                     .collect()
             };
+            // A batch that brought this peer no further would only come again.
+            if asked_with.replace(known.clone()).is_some_and(|before| before == known) {
+                return Err(Failure::Silent);
+            }
             let Reply::Listing(mut listing) =
                 self.call(holder, Request::List { shard, known }, PATIENCE).await?
             else {
@@ -294,7 +307,7 @@ impl<R: Routing> Discovery<R> {
             if news {
                 self.changes.send_modify(|count| *count += 1);
             }
-            if !(listing.more && news) {
+            if !listing.more {
                 return Ok(listing);
             }
         }

@@ -28,3 +28,10 @@ pub fn holder(path: &Path) -> Option<Pid> {
 pub fn last_holder(path: &Path) -> Option<Pid> {
     Pid::from_raw(fs::read_to_string(path).ok()?.parse().ok().filter(|pid| *pid > 0)?)
 }
+
+/// Whether a signal has stopped the process.
+pub fn is_stopped(pid: Pid) -> bool {
+    let stat =
+        fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['T', 't']))
+}

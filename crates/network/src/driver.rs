@@ -423,10 +423,12 @@ impl Driver {
                 self.unread.entry(peer).or_default().remove(&request_id);
             }
             SwarmEvent::ConnectionEstablished { peer_id: peer, connection_id: id, .. } => {
-                self.dialled_back(id, true);
-                match self.members.get(&peer) {
+                // Connections that only proved a point must not use up the pair's allowance.
+                let others = self.connections.values().filter(|(other, _)| *other == peer).count();
+                let is_spare = self.dialled_back(id, true) && others >= 2;
+                match self.members.get(&peer).filter(|_| !is_spare) {
                     Some(member) => _ = self.connections.insert(id, (peer, member.clone())),
-                    // It was revoked between its handshake and now.
+                    // Or it was revoked between its handshake and now.
                     None => _ = self.swarm.close_connection(id),
                 }
             }

@@ -137,6 +137,14 @@ impl Network {
         self.admission.update(|roster| roster.enact(Arc::new(decree)))
     }
 
+    /// Spreads that a member has long been gone.
+    pub fn declare_dormant(&self, site: &SiteName) {
+        let _ = self.admission.update(|roster| match roster.get(site) {
+            Some(member) => roster.learn(Member { dormant: true, ..Member::clone(member) }),
+            None => Ok(false),
+        });
+    }
+
     /// Exchanges rosters with a member.
     pub async fn meet(&self, site: &SiteName) -> Result<(), Failure> {
         gossip::exchange(self, self.key_of(site)?).await

@@ -4,7 +4,11 @@
 use crate::{Network, codec::Channel, driver::Command, gossip};
 use futures::future::join_all;
 use gridlore_trust::{Contact, MAX_RELAYS, Member, PublicKey, SecretKey};
-use std::{convert::Infallible, net::SocketAddr, time::Duration};
+use std::{
+    convert::Infallible,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 use tokio::{
     sync::oneshot,
     time::{self, Instant},
@@ -14,6 +18,8 @@ const TICK: Duration = Duration::from_secs(1);
 /// How often others are asked to dial back, and how many.
 const CHECK: Duration = Duration::from_secs(600);
 const WITNESSES: usize = 3;
+/// Up to this many members, each one that joins is a reason to ask again.
+const SMALL_FEDERATION: usize = 16;
 /// A dial that has not worked by then is taken to be dropped by a firewall.
 const DIAL_BACK: Duration = Duration::from_secs(3);
 /// How often a relay is spoken to, which also keeps a NAT's mapping alive.
@@ -33,20 +39,42 @@ pub async fn dial_back(network: &Network, witness: PublicKey) -> Option<bool> {
     }
 }
 
-/// The other members that can be dialled, in random order, and the connected ones first.
-async fn candidates(network: &Network) -> Vec<PublicKey> {
-    let (connected, me) = (network.connected().await, *network.admission.me.borrow().key());
-    let roster = network.admission.roster.borrow().clone();
-    let mut keys: Vec<PublicKey> = roster
-        .members()
-        .filter(|member| member.contact.value.dialable && *member.key() != me)
-        .map(|member| *member.key())
-        .collect();
-    fastrand::shuffle(&mut keys);
-    keys.sort_by_key(|key| !connected.contains(key));
-    keys
+/// How many leading bytes an address of one member has in common with one of the other.
+fn nearness(a: &Member, b: &Member) -> usize {
+    let bytes = |member: &Member| -> Vec<Vec<u8>> {
+        let sockets = member.addresses().iter().filter_map(|address| address.parse().ok());
+        let bytes = sockets.map(|socket: SocketAddr| match socket.ip() {
+            IpAddr::V4(ip) => ip.octets().to_vec(),
+            IpAddr::V6(ip) => ip.octets().to_vec(),
+        });
+        bytes.collect()
+    };
+    let (ours, theirs) = (bytes(a), bytes(b));
+    let pairs = ours.iter().flat_map(|a| theirs.iter().map(move |b| a.iter().zip(b)));
+    pairs.map(|pair| pair.take_while(|(a, b)| a == b).count()).max().unwrap_or(0)
 }
 
+/// The other members that can be dialled. Those that may be behind a NAT, and above all behind this
+/// site's, come last.
+async fn candidates(network: &Network) -> Vec<PublicKey> {
+    let (connected, me) = (network.connected().await, network.admission.me.borrow().clone());
+    let roster = network.admission.roster.borrow().clone();
+    let mut others: Vec<_> = roster
+        .members()
+        .filter(|member| {
+            member.contact.value.dialable && !member.dormant && member.key() != me.key()
+        })
+        .collect();
+    fastrand::shuffle(&mut others);
+    others.sort_by_cached_key(|member| {
+        (
+            !connected.contains(member.key()),
+            member.contact.value.relays.len(),
+            nearness(member, &me),
+        )
+    });
+    others.into_iter().map(|member| *member.key()).collect()
+}
 async fn listen_through(network: &Network, relays: Vec<PublicKey>) -> Vec<PublicKey> {
     let (reply, answer) = oneshot::channel();
     let _ = network.commands.send(Command::Relays(relays, reply)).await;
@@ -89,9 +117,12 @@ pub async fn run(
             })
         };
         let roster = network.admission.roster.borrow().clone();
-        // A verdict from fewer witnesses than there now are may have come from this site's own LAN.
-        let is_due =
-            Instant::now() >= next_check || witnessed < WITNESSES.min(roster.members().len() - 1);
+        // A newer contact is how a site says that it is not dormant.
+        let name = network.admission.me.borrow().name().clone();
+        contact.revision += u64::from(roster.get(&name).is_some_and(|me| me.dormant));
+        // The last verdict may have come from this site's own LAN alone.
+        let is_due = Instant::now() >= next_check
+            || witnessed < SMALL_FEDERATION.min(roster.members().len() - 1);
         if is_due && !roster.members().all(|member| is_on_loopback(member)) {
             let witnesses = candidates(network).await.into_iter().take(WITNESSES);
             let verdicts: Vec<bool> =

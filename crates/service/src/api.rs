@@ -96,6 +96,8 @@ pub struct Info {
     pub http: Option<String>,
     pub members: Vec<SiteName>,
     pub admins: Vec<SiteName>,
+    /// It has this site too, once a member has turned it away.
+    pub revoked: Vec<SiteName>,
     pub connected: usize,
     pub machines: u64,
     /// Each source, or folder of sources, and how many files it has.
@@ -120,7 +122,11 @@ pub struct Invite {
 pub struct Promote(pub SiteName);
 
 #[derive(Serialize, Deserialize)]
-pub struct Revoke(pub SiteName);
+pub struct Revoke {
+    pub name: SiteName,
+    /// Whether the name may be one that has not joined.
+    pub invitation: bool,
+}
 
 /// Checks a running peer's set-up and connections.
 #[derive(Serialize, Deserialize)]

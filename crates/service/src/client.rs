@@ -62,6 +62,16 @@ impl Client {
                 })?);
             }
             match with_socket_path(self.folder.path(), SOCKET, UnixStream::connect) {
+                Ok(_)
+                    if pid_lock::last_holder(&self.folder.lock_file())
+                        .is_some_and(pid_lock::is_stopped) =>
+                {
+                    let message = format!(
+                        "the peer of {} is suspended; `kill -CONT` or `fg` wakes it",
+                        self.folder.path().display()
+                    );
+                    return Err(Error::failed(message));
+                }
                 Ok(stream) => {
                     self.stream = stream.set_read_timeout(self.timeout).ok().map(|()| stream)
                 }

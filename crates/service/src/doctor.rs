@@ -212,7 +212,7 @@ impl Peer {
                 format!(", so it is reached through {}", some_of(relays, 4))
             };
             let fix = if is_loopback {
-                "it listens only on loopback: remove `listen` from site.toml"
+                "that address is on loopback: correct or remove `listen` and `advertise` in site.toml"
             } else {
                 "that is enough to take part; to be dialled, open or forward the port, and set `advertise` in site.toml"
             };

@@ -217,6 +217,7 @@ pub fn info(info: &Info) -> Value {
         "federation": info.federation,
         "members": info.members,
         "admins": info.admins,
+        "revoked": info.revoked,
         "addresses": info.addresses,
         "http": info.http,
         "machines": info.machines,

@@ -10,7 +10,7 @@ use gridlore_model::{
     SiteName,
     text::{did_you_mean, some_of},
 };
-use gridlore_trust::{Admin, Appointment, Decree, Invitation, Member, Roster};
+use gridlore_trust::{Admin, Appointment, Decree, Invitation, Member, Refusal, Roster};
 use std::{
     sync::Arc,
     time::{Duration, SystemTime},
@@ -24,6 +24,9 @@ const WITNESSES: usize = 16;
 
 fn member<'a>(roster: &'a Roster, name: &SiteName) -> Result<&'a Arc<Member>> {
     roster.get(name).ok_or_else(|| {
+        if roster.is_revoked(name) {
+            return Error::bad_input(format!("{name} has been revoked"));
+        }
         let hint =
             did_you_mean(name.as_str(), roster.members().map(|member| member.name().as_str()))
                 .map(|hint| format!("; {hint}"));
@@ -91,13 +94,23 @@ impl Peer {
             .collect()
     }
 
+    pub(crate) fn is_revoked(&self) -> bool {
+        *self.network.standing().borrow() == Some(Err(Refusal::Revoked))
+    }
+
+    /// The roster, for an admin's act. A revoked site's still shows it as a member.
+    fn roster_to_act_on(&self) -> Result<Arc<Roster>> {
+        let roster = self.network.roster().borrow().clone();
+        (!self.is_revoked()).then_some(roster).ok_or(Error::failed("this site has been revoked"))
+    }
+
     pub(crate) async fn invite(&self, invite: &Invite) -> Result<String> {
         let running = self.running_sites().await;
-        self.site.invite(&self.network.roster().borrow(), &running, invite)
+        self.site.invite(&*self.roster_to_act_on()?, &running, invite)
     }
 
     pub(crate) async fn promote(self: &Arc<Self>, Promote(name): Promote) -> Result<()> {
-        let roster = self.network.roster().borrow().clone();
+        let roster = self.roster_to_act_on()?;
         let (admin, member) = (self.site.as_admin(&roster)?, member(&roster, &name)?);
         if roster.admins().any(|admin| *admin == name) {
             return Ok(());
@@ -105,15 +118,24 @@ impl Peer {
         self.decree(Decree::Appoint(admin.sign(Appointment(*member.key()))), Some(name)).await
     }
 
-    pub(crate) async fn revoke(self: &Arc<Self>, Revoke(name): Revoke) -> Result<()> {
-        let roster = self.network.roster().borrow().clone();
-        let (admin, member) = (self.site.as_admin(&roster)?, member(&roster, &name)?);
+    pub(crate) async fn revoke(
+        self: &Arc<Self>,
+        Revoke { name, invitation }: Revoke,
+    ) -> Result<()> {
+        let roster = self.roster_to_act_on()?;
+        let admin = self.site.as_admin(&roster)?;
+        if roster.is_revoked(&name) {
+            return Ok(());
+        } else if !invitation {
+            let hint = "`--invitation` cancels one that has not been used";
+            roster.get(&name).ok_or(Error::bad_input(format!("{name} is not a member; {hint}")))?;
+        }
         if name == *self.name() {
             return Err(Error::bad_input(
                 "a site cannot revoke itself; promote another, and revoke this one from there",
             ));
         }
-        self.decree(roster.revocation(&admin, member), None).await
+        self.decree(roster.revocation(&admin, &name), None).await
     }
 
     async fn decree(self: &Arc<Self>, decree: Decree, concerns: Option<SiteName>) -> Result<()> {

@@ -259,6 +259,11 @@ impl Peer {
             http: Some(self.http.clone()),
             members: roster.members().map(|member| member.name().clone()).collect(),
             admins: roster.admins().cloned().collect(),
+            revoked: roster
+                .revoked()
+                .chain(self.is_revoked().then(|| self.name()))
+                .cloned()
+                .collect(),
             connected: traffic.connected,
             machines: inventory.shapes.iter().map(|shape| shape.names.len() as u64).sum(),
             sources,

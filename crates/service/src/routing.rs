@@ -51,7 +51,8 @@ fn ring_of(roster: &Roster, old: &Ring) -> Arc<Ring> {
                 .filter(|known| known.key == *member.key())
                 .map_or_else(|| gridlore_network::position(member.key()), |known| known.position),
             generation: member.generation(),
-            holds: member.contact.value.dialable,
+            dialable: member.contact.value.dialable,
+            dormant: member.dormant,
         }
     })))
 }
@@ -104,6 +105,10 @@ impl Routing for Router {
     async fn meet(&self, peer: &SiteName) {
         let _ = self.network.meet(peer).await;
         self.catch_up().await;
+    }
+
+    fn declare_dormant(&self, peer: &SiteName) {
+        self.network.declare_dormant(peer);
     }
 }
 

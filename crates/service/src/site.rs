@@ -79,8 +79,9 @@ impl Site {
         for member in saved.members().filter(|member| roster.get(member.name()).is_none()) {
             batch.set(&MEMBERS, member.name(), None);
         }
-        for (index, decree) in roster.decrees().iter().enumerate().skip(saved.decrees().len()) {
-            batch.set(&DECREES, format!("{index:010}"), Some(decree));
+        let (now, before) = (roster.decrees(), saved.decrees());
+        for index in (0..now.len().max(before.len())).filter(|at| now.get(*at) != before.get(*at)) {
+            batch.set(&DECREES, format!("{index:010}"), now.get(index).map(|decree| &**decree));
         }
         self.database.commit(&batch)
     }
@@ -91,10 +92,10 @@ impl Site {
         // The clock only helps a folder that was restored from a backup to get ahead of its past.
         let clock = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let generation = saved.get(self.name()).map_or(1, |me| clock.max(me.generation() + 1));
-        let me = Member {
-            certificate: self.identity.certificate.clone(),
-            contact: self.identity.key.sign(Contact::new(generation, addresses)),
-        };
+        let me = Member::new(
+            self.identity.certificate.clone(),
+            self.identity.key.sign(Contact::new(generation, addresses)),
+        );
         let mut roster = saved.clone();
         roster.learn(me.clone()).map_err(crate::setup::refused)?;
         self.save_roster(&roster, &saved)?;

@@ -4,7 +4,7 @@ use crate::{
     fleet::{Kind, Machine, Query, fleet, spreadsheet},
     world::{Node, World},
 };
-use gridlore_discovery::{Found, Settings, Trace};
+use gridlore_discovery::{Found, Settings, Trace, TraceStep};
 use gridlore_knowledge::{Ontologies, Vocabulary};
 use gridlore_model::{Matcher, Truth, explain::Clause, query};
 use serde::Serialize;
@@ -65,20 +65,26 @@ pub async fn ask(node: &Node, text: &str, trace: &mut Trace) -> (BTreeSet<String
     (names.map(Into::into).collect(), found)
 }
 
-/// The longest run of calls of which each began after the one before had ended.
-fn hops(mut calls: Vec<(Instant, Instant)>) -> usize {
-    calls.sort_by_key(|(_, end)| *end);
-    calls
-        .iter()
-        .fold(
-            (0, None),
-            |(hops, last), (start, end)| {
-                if last <= Some(start) { (hops + 1, Some(end)) } else { (hops, last) }
-            },
-        )
-        .0
+/// The longest run of calls of which each began after the one before had ended. A call that is never
+/// answered ends when the next one begins.
+fn hops(steps: &[TraceStep]) -> usize {
+    let is_call = |step: &TraceStep| step.event.starts_with("asked");
+    let call = |(index, step): (usize, &TraceStep)| {
+        let later = || steps[index..].iter().filter(|later| later.at > step.at);
+        let reply = later().find(|later| later.peer == step.peer && !is_call(later));
+        Some((reply.or(later().find(|later| is_call(later)))?.at, step.at))
+    };
+    let calls = steps.iter().enumerate().filter(|(_, step)| is_call(step));
+    let mut calls: Vec<_> = calls.filter_map(call).collect();
+    calls.sort();
+    let mut last = Duration::ZERO;
+    calls.retain(|(end, start)| {
+        let follows = last <= *start;
+        last = if follows { *end } else { last };
+        follows
+    });
+    calls.len()
 }
-
 struct Outcome {
     expected: usize,
     found: usize,
@@ -94,10 +100,9 @@ async fn one_query(
     asker: usize,
     query: Query,
 ) -> Option<Outcome> {
-    let (node, began, mut trace) = (world.node(asker)?, Instant::now(), Trace::default());
-    world.state().sites[asker].query_calls.clear();
+    let (node, began, mut trace) = (world.node(asker)?, Instant::now(), Trace::new(true));
     let (names, found) = ask(&node, &query.expression(), &mut trace).await;
-    let mut state = world.state();
+    let state = world.state();
     state.sites[asker].node()?;
     let visible = state
         .sites
@@ -113,7 +118,7 @@ async fn one_query(
         found: expected.iter().filter(|name| names.contains(*name)).count(),
         expected: expected.len(),
         is_complete: found.coverage.is_complete(),
-        hops: hops(std::mem::take(&mut state.sites[asker].query_calls)),
+        hops: hops(trace.steps.as_deref().unwrap_or_default()),
         asked: trace.asked.len(),
         latency: began.elapsed(),
     })

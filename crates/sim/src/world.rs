@@ -26,6 +26,8 @@ use tokio::{
 /// TCP, Noise, the certificates and the multiplexer.
 const HANDSHAKE_ROUND_TRIPS: u32 = 4;
 const IDLE_CONNECTION: Duration = Duration::from_secs(45);
+/// How long it takes everyone to hear that a site is dormant.
+const GOSSIP: Duration = Duration::from_secs(10);
 /// What framing and encryption add to each message.
 const OVERHEAD_BYTES: usize = 110;
 
@@ -42,14 +44,14 @@ pub struct Site {
     pub key: SecretKey,
     /// `None` once it has crashed.
     running: Option<(Node, JoinSet<()>)>,
+    /// Each has its own, because a shared channel wakes its readers in random order.
+    ring: watch::Sender<Arc<Ring>>,
     pub started: Instant,
     /// A site that is cut off hears nothing from the other side.
     pub is_cut_off: bool,
     pub sent_bytes: u64,
     /// When it last spoke to each other site.
     connections: HashMap<usize, Instant>,
-    /// The start and end of each call that it makes for a query.
-    pub query_calls: Vec<(Instant, Instant)>,
 }
 
 impl Site {
@@ -63,12 +65,25 @@ pub struct State {
     pub random: Rng,
     /// The share of calls that are lost.
     pub loss: f64,
+    /// A site that cannot reach another.
+    pub broken_link: Option<(usize, usize)>,
     by_name: HashMap<SiteName, usize>,
+    /// Whether the roster has changes that the peers have not seen.
+    has_news: bool,
+}
+
+impl State {
+    fn spread_roster(&mut self) {
+        let ring = Arc::new(Ring::new(self.sites.iter().map(|site| site.peer.clone())));
+        self.sites.iter().for_each(|site| _ = site.ring.send_replace(ring.clone()));
+        self.has_news = false;
+    }
 }
 
 pub struct World {
     state: Mutex<State>,
-    ring: watch::Sender<Arc<Ring>>,
+    seed: u64,
+    born: Instant,
     settings: Settings,
     /// The mean one-way delay.
     delay: Duration,
@@ -86,19 +101,17 @@ impl World {
             sites: Vec::new(),
             random: Rng::with_seed(seed),
             loss: 0.0,
+            broken_link: None,
             by_name: HashMap::new(),
+            has_news: false,
         };
-        let world = Arc::new(Self {
-            state: Mutex::new(state),
-            ring: watch::Sender::default(),
-            settings,
-            delay,
-        });
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-        runtime.expect("a runtime without I/O always starts").block_on(scenario(world))
+        runtime.expect("a runtime without I/O always starts").block_on(async {
+            let (state, born) = (Mutex::new(state), Instant::now());
+            scenario(Arc::new(Self { state, seed, born, settings, delay })).await
+        })
     }
-
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("the simulation has one thread")
     }
@@ -123,18 +136,19 @@ impl World {
                     key: key.public(),
                     position: state.random.u64(..),
                     generation: 0,
-                    holds: true,
+                    dialable: true,
+                    dormant: false,
                 };
                 state.by_name.insert(name, index);
                 state.sites.push(Site {
                     peer,
                     key,
                     running: None,
+                    ring: watch::Sender::default(),
                     started: Instant::now(),
                     is_cut_off: false,
                     sent_bytes: 0,
                     connections: HashMap::new(),
-                    query_calls: Vec::new(),
                 });
             }
             joined
@@ -147,15 +161,14 @@ impl World {
     pub async fn start(self: &Arc<Self>, sites: impl Iterator<Item = (usize, &String)> + Clone) {
         {
             let mut state = self.state();
-            sites.clone().for_each(|(index, _)| state.sites[index].peer.generation += 1);
-            self.ring.send_replace(Arc::new(Ring::new(
-                state.sites.iter().map(|site| site.peer.clone()),
-            )));
             for (index, _) in sites.clone() {
-                let (site, link) = (
-                    &mut state.sites[index],
-                    Link { world: Arc::downgrade(self), index, ring: self.ring.subscribe() },
-                );
+                let peer = &mut state.sites[index].peer;
+                (peer.generation, peer.dormant) = (peer.generation + 1, false);
+            }
+            state.spread_roster();
+            for (index, _) in sites.clone() {
+                let site = &mut state.sites[index];
+                let link = Link { world: Arc::downgrade(self), index, ring: site.ring.subscribe() };
                 site.running = Some(Discovery::start(
                     site.peer.name.clone(),
                     site.key.clone(),
@@ -205,7 +218,12 @@ impl World {
         let (to, delay, caller) = {
             let mut state = self.state();
             let (to, now, loss) = (*state.by_name.get(to)?, Instant::now(), state.loss);
-            let is_lost = state.random.f64() < loss
+            // By a hash, so that the order of simultaneous calls does not matter.
+            let call = [self.seed, from as u64, to as u64, (now - self.born).as_millis() as u64];
+            let luck =
+                Rng::with_seed(stable_hash(call.into_iter().flat_map(u64::to_le_bytes))).f64();
+            let is_lost = luck < loss
+                || state.broken_link == Some((from, to))
                 || state.sites[from].is_cut_off != state.sites[to].is_cut_off;
             let sender = &mut state.sites[from];
             sender.node()?;
@@ -247,19 +265,33 @@ impl Routing for Link {
         let (world, from, to) = (self.world.upgrade(), self.index, to.clone());
         Box::pin(async move {
             let (world, began) = (world.ok_or(Failure::Down)?, Instant::now());
-            let is_for_query = matches!(request, Request::List { .. } | Request::Fetch { .. });
-            let Ok(Some(reply)) = time::timeout(within, world.carry(from, &to, request)).await
-            else {
+            let reply = time::timeout(within, world.carry(from, &to, request)).await.ok().flatten();
+            if reply.is_none() {
                 time::sleep_until(began + within).await;
-                return Err(Failure::Silent);
-            };
-            if is_for_query {
-                world.state().sites[from].query_calls.push((began, Instant::now()));
             }
-            Ok(reply)
+            reply.ok_or(Failure::Silent)
         })
     }
 
+    fn declare_dormant(&self, peer: &SiteName) {
+        let Some(world) = self.world.upgrade() else { return };
+        let mut state = world.state();
+        // One that still runs would deny it as soon as it heard.
+        let index = state.by_name[peer];
+        if state.sites[index].node().is_none() {
+            state.sites[index].peer.dormant = true;
+            if !std::mem::replace(&mut state.has_news, true) {
+                let world = world.clone();
+                tokio::spawn(async move {
+                    time::sleep(GOSSIP).await;
+                    let mut state = world.state();
+                    if state.has_news {
+                        state.spread_roster();
+                    }
+                });
+            }
+        }
+    }
     /// All peers share one roster.
     async fn meet(&self, _: &SiteName) {}
 }

@@ -117,6 +117,30 @@ fn a_partition_heals_and_a_whole_federation_restarts() {
 }
 
 #[test]
+fn a_site_that_cannot_reach_one_holder_is_still_found_by_all() {
+    with_sites(6, 2, Settings::default(), async |world| {
+        world.state().broken_link = Some((0, 1));
+        for _ in 0..90 {
+            sleep(seconds(1)).await;
+            assert_eq!(count(&world, 1).await, (12, true));
+        }
+    });
+}
+
+#[test]
+fn answers_stay_complete_when_every_site_has_been_replaced_twice() {
+    with_sites(16, 1, Settings::default(), async |world| {
+        let newcomers = inventories(52, 1).split_off(16);
+        for round in 0..18 {
+            [0, 1].into_iter().for_each(|site| world.crash(2 * round + site));
+            let joined = world.join(&newcomers[2 * round..][..2]).await;
+            sleep(seconds(200)).await;
+            assert_eq!(count(&world, joined.start).await, (16, true), "round {round}");
+        }
+    });
+}
+
+#[test]
 fn copies_move_to_new_peers_and_survive_the_loss_of_the_old_ones() {
     with_sites(12, 5, Settings::default(), async |world| {
         world.join(&vec!["name\n".into(); 60]).await;
@@ -137,12 +161,13 @@ fn a_crowded_class_splits_and_merges_again() {
                 .filter(|page| page.class.as_str() == "zen3");
             pages.map(|page| page.blob.key).collect::<std::collections::BTreeSet<_>>().len()
         };
-        assert!(shards().await >= 8);
+        let crowded = shards().await;
+        assert!(crowded >= 8);
         for site in 0..24 {
             world.publish(site, &format!("name,cpu\nleft{site},zen3")).await;
         }
         sleep(seconds(30)).await;
-        assert!(shards().await <= 8);
+        assert!(shards().await * 2 <= crowded);
         assert_eq!(count(&world, 3).await, (24, true));
     });
 }

@@ -43,9 +43,15 @@ impl Signable for Contact {
 pub struct Member {
     pub certificate: Certificate,
     pub contact: Signed<Contact>,
+    /// Some member says that it has long been gone. Its next contact ends that.
+    pub dormant: bool,
 }
 
 impl Member {
+    pub fn new(certificate: Certificate, contact: Signed<Contact>) -> Self {
+        Self { certificate, contact, dormant: false }
+    }
+
     pub fn name(&self) -> &SiteName {
         self.certificate.name()
     }
@@ -60,7 +66,7 @@ impl Member {
 
     /// Orders its contacts.
     pub fn edition(&self) -> (u64, u64) {
-        (self.generation(), self.contact.value.revision)
+        (self.generation(), self.contact.value.revision << 1 | u64::from(self.dormant))
     }
 
     pub fn addresses(&self) -> &[String] {
@@ -181,8 +187,12 @@ impl Roster {
         })
     }
 
+    pub fn revoked(&self) -> impl Iterator<Item = &SiteName> {
+        self.revocations().map(|revocation| &revocation.name)
+    }
+
     pub fn is_revoked(&self, name: &SiteName) -> bool {
-        self.revocations().any(|revocation| revocation.name == *name)
+        self.revoked().any(|revoked| revoked == name)
     }
 
     /// Whether every admin behind a statement was one when it signed.
@@ -194,6 +204,13 @@ impl Roster {
                 against.peek().is_none()
                     || against.any(|revocation| revocation.spared.contains(&statement))
             })
+    }
+
+    fn is_in_force(&self, decree: &Decree) -> bool {
+        match decree {
+            Decree::Appoint(official) => self.stands(official),
+            Decree::Revoke(official) => self.stands(official),
+        }
     }
 
     fn is_in_good_standing(&self, member: &Member) -> bool {
@@ -225,8 +242,10 @@ impl Roster {
         Some(Admin { key, founder: self.federation, chain: self.chain_to(&key.public())? })
     }
 
-    /// A decree that ends `member`'s membership, and leaves standing what it has done as an admin.
-    pub fn revocation(&self, admin: &Admin, member: &Member) -> Decree {
+    /// A decree that ends a site's membership, and leaves standing what it has done as an admin.
+    pub fn revocation(&self, admin: &Admin, name: &SiteName) -> Decree {
+        // No site has this key, so a name that is only invited is barred and no more.
+        let key = self.get(name).map_or(PublicKey([0; 32]), |member| *member.key());
         let vouchers =
             self.members().flat_map(|member| member.certificate.voucher.links(&self.federation));
         let decrees = self.decrees.iter().flat_map(|decree| match &**decree {
@@ -235,14 +254,10 @@ impl Roster {
         });
         let spared = vouchers
             .chain(decrees)
-            .filter(|(signer, _)| *signer == member.key())
+            .filter(|(signer, _)| **signer == key)
             .map(|(_, statement)| statement);
         let spared = spared.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
-        Decree::Revoke(admin.sign(Revocation {
-            name: member.name().clone(),
-            key: *member.key(),
-            spared,
-        }))
+        Decree::Revoke(admin.sign(Revocation { name: name.clone(), key, spared }))
     }
 
     /// Takes an admin's decree. Says whether that was news.
@@ -250,19 +265,19 @@ impl Roster {
         if self.decrees.contains(&decree) {
             return Ok(false);
         }
-        let (is_valid, stands) = match &*decree {
-            Decree::Appoint(official) => {
-                (official.is_valid_in(&self.federation), self.stands(official))
-            }
-            Decree::Revoke(official) => {
-                (official.is_valid_in(&self.federation), self.stands(official))
-            }
+        let is_valid = match &*decree {
+            Decree::Appoint(official) => official.is_valid_in(&self.federation),
+            Decree::Revoke(official) => official.is_valid_in(&self.federation),
         };
-        if !(is_valid && stands) {
+        if !(is_valid && self.is_in_force(&decree)) {
             return Err(if is_valid { Refusal::Revoked } else { Refusal::NotCertified });
         }
         self.digest ^= short(&decree.fingerprint());
         self.decrees.push(decree);
+        // Other peers refuse what an admin decreed while it was being revoked, so this one forgets it.
+        while let Some(index) = self.decrees.iter().position(|decree| !self.is_in_force(decree)) {
+            self.digest ^= short(&self.decrees.remove(index).fingerprint());
+        }
         for member in self
             .members()
             .filter(|member| !self.is_in_good_standing(member))
@@ -296,7 +311,7 @@ mod tests {
 
     fn member(invitation: &Invitation, key: &SecretKey, generation: u64) -> Member {
         let contact = Contact::new(generation, vec![format!("127.0.0.1:{generation}")]);
-        Member { certificate: invitation.certify(key.public()), contact: key.sign(contact) }
+        Member::new(invitation.certify(key.public()), key.sign(contact))
     }
 
     fn federation() -> (Roster, Invitation) {
@@ -335,10 +350,10 @@ mod tests {
     #[test]
     fn a_revoked_admins_past_acts_stand_and_its_later_ones_do_not() {
         let [a, b, c, d] = std::array::from_fn(|_| SecretKey::generate());
-        let founder = Member {
-            certificate: Certificate::of_founder(&a, "a".parse().unwrap()),
-            contact: a.sign(Contact::new(1, vec![])),
-        };
+        let founder = Member::new(
+            Certificate::of_founder(&a, "a".parse().unwrap()),
+            a.sign(Contact::new(1, vec![])),
+        );
         let invited = |admin: &Admin, name: &str, key| {
             member(&Invitation::new(admin, name.parse().unwrap(), 100, vec![]), key, 1)
         };
@@ -351,12 +366,19 @@ mod tests {
         assert_eq!(roster.enact(Arc::new(Decree::Appoint(usurped))), Err(Refusal::NotCertified));
         roster.enact(Arc::new(Decree::Appoint(first.sign(Appointment(b.public()))))).unwrap();
         let second = roster.as_admin(&b).unwrap();
-        roster.enact(Arc::new(roster.revocation(&second, &founder))).unwrap();
+        let (mut elsewhere, revocation) =
+            (roster.clone(), Arc::new(roster.revocation(&second, founder.name())));
+        let third = invited(&first, "c", &c);
+        elsewhere.enact(Arc::new(elsewhere.revocation(&first, third.name()))).unwrap();
+        roster.enact(revocation.clone()).unwrap();
+        elsewhere.enact(revocation).unwrap();
+        elsewhere.learn((**roster.get(third.name()).unwrap()).clone()).unwrap();
+        assert_eq!(elsewhere.digest(), roster.digest(), "the order of two decrees matters");
 
         assert_eq!(roster.learn(founder), Err(Refusal::Revoked));
         assert_eq!(roster.learn(invited(&first, "d", &d)), Err(Refusal::Revoked));
         assert_eq!(roster.learn(invited(&second, "a", &d)), Err(Refusal::Revoked));
-        let revenge = roster.revocation(&first, roster.get(&"b".parse().unwrap()).unwrap());
+        let revenge = roster.revocation(&first, &"b".parse().unwrap());
         assert_eq!(roster.enact(Arc::new(revenge)), Err(Refusal::Revoked));
         assert_eq!(roster.learn(invited(&second, "d", &d)), Ok(true));
         let names =
@@ -377,10 +399,17 @@ mod tests {
         for generation in [1, 3, 2] {
             roster.learn(member(&invitation, &key, generation)).unwrap();
         }
+        for (generation, dormant, is_news) in
+            [(3, true, true), (3, false, false), (4, false, true), (3, true, false)]
+        {
+            let mut roster_entry = member(&invitation, &key, generation);
+            roster_entry.dormant = dormant;
+            assert_eq!(roster.learn(roster_entry), Ok(is_news));
+        }
         let mut moved = member(&invitation, &key, 9);
         moved.contact = SecretKey::generate().sign(moved.contact.value);
         assert_eq!(roster.learn(moved), Err(Refusal::BadContact));
         let addresses: Vec<_> = roster.members().flat_map(|member| member.addresses()).collect();
-        assert_eq!(addresses, ["127.0.0.1:3"]);
+        assert_eq!(addresses, ["127.0.0.1:4"]);
     }
 }

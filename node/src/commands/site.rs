@@ -138,7 +138,18 @@ pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
                 .as_ref()
                 .map_or_else(|cause| format!("not confined: {cause}"), |()| "confined".into());
             table::pairs(&[
-                ("name", info.name.to_string()),
+                (
+                    "name",
+                    format!(
+                        "{}{}",
+                        info.name,
+                        if info.revoked.contains(&info.name) {
+                            ", which has been revoked"
+                        } else {
+                            ""
+                        }
+                    ),
+                ),
                 ("federation", info.federation.clone()),
                 ("address", info.addresses.join(", ")),
                 ("http", info.http.clone().unwrap_or_default()),
@@ -210,11 +221,16 @@ pub fn promote(console: &Console, folder: &Folder, name: SiteName) -> Result<Exi
     Ok(Exit::SUCCESS)
 }
 
-pub fn revoke(console: &Console, folder: &Folder, name: SiteName) -> Result<Exit> {
-    Client::new(folder).call(Revoke(name.clone()))?;
+pub fn revoke(
+    console: &Console,
+    folder: &Folder,
+    name: SiteName,
+    invitation: bool,
+) -> Result<Exit> {
+    Client::new(folder).call(Revoke { name: name.clone(), invitation })?;
     console.result(
         || json!({ "revoked": name }),
-        || format!("{name} is no longer a member, and its name cannot be used again."),
+        || format!("{name} is revoked, and its name cannot be used again."),
     );
     Ok(Exit::SUCCESS)
 }

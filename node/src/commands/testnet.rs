@@ -108,7 +108,7 @@ pub fn run(console: &Console, command: arguments::Testnet) -> Result<Exit> {
         }
     };
     let sites = if console.json || said.is_empty() { testnet.status()? } else { Vec::new() };
-    let site = |site: &Status| json!({ "name": site.name, "dir": site.folder.path(), "pid": site.pid, "state": site.state, "http": site.http, "token": site.token, "ldap": null });
+    let site = |site: &Status| json!({ "name": site.name, "dir": site.folder.path(), "pid": site.pid, "state": site.state, "cut_off": site.is_cut_off, "http": site.http, "token": site.token, "ldap": null });
     console.result(
         || json!({ "sites": sites.iter().map(site).collect::<Vec<_>>() }),
         || if said.is_empty() { table(&sites) } else { said },
@@ -118,11 +118,11 @@ pub fn run(console: &Console, command: arguments::Testnet) -> Result<Exit> {
 
 fn table(sites: &[Status]) -> String {
     let mut table = Table::new(&["SITE", "STATE", ">PID", "HTTP", "FOLDER"]);
-    for Status { name, folder, pid, state, http, .. } in sites {
+    for Status { name, folder, pid, state, is_cut_off, http, .. } in sites {
         let pid = pid.filter(|_| *state != "down").map_or(String::new(), |pid| pid.to_string());
         table.row(vec![
             name.to_string(),
-            (*state).into(),
+            format!("{state}{}", if *is_cut_off { ", cut off" } else { "" }),
             pid,
             http.clone().unwrap_or_default(),
             folder.path().display().to_string(),
