@@ -114,9 +114,12 @@ pub fn run() {
 
 /// Changes a site and then stops it, and times each until all these peers answer accordingly.
 fn freshness(federation: &Federation, askers: &[&SiteName], owner: &SiteName) {
+    // Another site's machines keep the answer from being empty, and so from being explained.
+    let count = |site| federation.find(site, "cores = 7 or site = s001", Some(0)).total;
+    let before = count(askers[0]);
     let everywhere = |hits: u64| {
         for site in askers {
-            until("a change to show", || federation.find(site, "cores = 7", Some(0)).total == hits);
+            until("a change to show", || count(site) == before + hits);
         }
     };
     let ((), ms) = timed(|| {

@@ -1,4 +1,5 @@
-//! OpenLDAP with the GLUE2 schema, and an index on everything that the queries use.
+//! OpenLDAP with the GLUE2 schema, and an index on everything that the queries use but memory. A range
+//! over 100,000 distinct values takes it seconds through an index, far longer than a scan.
 
 use crate::{
     SITES,
@@ -42,7 +43,7 @@ fn configuration(database: &str) -> String {
         "objectclass ( 2.999.2.1 NAME 'gpuNode' AUXILIARY MAY ( {} ) )\n\
          moduleload back_mdb\nloglevel 0\nsizelimit unlimited\n\
          database mdb\ndirectory {database}\nmaxsize 4294967296\nsuffix o=glue\nrootdn o=glue\n\
-         index objectClass,GLUE2ResourceID,{ENVIRONMENT}NetworkInfo,{ENVIRONMENT}MainMemorySize eq\n\
+         index objectClass,GLUE2ResourceID,{ENVIRONMENT}NetworkInfo eq\n\
          index gpuCount,gpuCapability,gpuMemory eq\n",
         EXTRA.join(" $ ")
     )

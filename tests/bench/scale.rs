@@ -52,6 +52,7 @@ fn scenario(peers: usize) -> Scenario {
         churn: 0.1,
         loss: 0.01,
         delay: Duration::from_millis(20),
+        delays_handshakes: true,
         queries: 100,
         seed: SEED,
         settings: Settings::default(),
@@ -86,6 +87,7 @@ pub fn model() {
         time,
         churn: 0.0,
         loss: 0.0,
+        delays_handshakes: false,
         queries: 12,
         ..scenario(64)
     };

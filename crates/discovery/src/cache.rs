@@ -1,7 +1,11 @@
 //! Blobs that queries have used. A blob never changes, so the only question is what to drop.
 
 use crate::{query::Page, record::Hash};
-use std::{collections::HashMap, sync::Arc};
+use gridlore_model::shape::Thing;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 #[derive(Clone)]
 pub enum Item {
@@ -24,11 +28,26 @@ pub struct Cache {
     /// Each item with its size and the tick of its last use.
     items: HashMap<Hash, (Item, usize, u64)>,
     tick: u64,
+    /// Most pages describe the same few models, which take more memory than their machines do.
+    things: HashSet<Arc<Thing>>,
 }
 
 impl Cache {
     pub fn new(limit: usize) -> Self {
-        Self { limit, bytes: 0, items: HashMap::new(), tick: 0 }
+        Self { limit, bytes: 0, items: HashMap::new(), tick: 0, things: HashSet::new() }
+    }
+
+    pub fn share(&mut self, things: &mut [Arc<Thing>]) {
+        for thing in things {
+            match self.things.get(thing) {
+                Some(known) => *thing = known.clone(),
+                None => _ = self.things.insert(thing.clone()),
+            }
+        }
+    }
+
+    fn drop_unused_things(&mut self) {
+        self.things.retain(|thing| Arc::strong_count(thing) > 1);
     }
 
     pub fn get(&mut self, hash: &Hash) -> Option<Item> {
@@ -53,6 +72,7 @@ impl Cache {
                 }
                 self.bytes -= self.items.remove(&oldest).map_or(0, |(_, size, _)| size);
             }
+            self.drop_unused_things();
         }
     }
 
@@ -60,9 +80,10 @@ impl Cache {
     pub fn retain(&mut self, is_listed: impl Fn(&Hash) -> bool) {
         self.items.retain(|hash, _| is_listed(hash));
         self.bytes = self.items.values().map(|(_, size, _)| size).sum();
+        self.drop_unused_things();
     }
 
     pub fn is_empty(&self) -> bool {
-        self.items.is_empty()
+        self.items.is_empty() && self.things.is_empty()
     }
 }

@@ -185,9 +185,9 @@ impl<R: Routing> Discovery<R> {
         let is_as_listed = |page: &Page| page.machines() == Some(blob.machines as usize);
         let item = match (bytes.len() == blob.length as usize, is_page) {
             (false, _) => None,
-            (true, true) => {
-                Page::decode(&bytes).filter(is_as_listed).map(|page| Item::Page(Arc::new(page)))
-            }
+            (true, true) => Page::decode(&bytes, |things| lock(&self.cache).share(things))
+                .filter(is_as_listed)
+                .map(|page| Item::Page(Arc::new(page))),
             (true, false) => Some(Item::Bytes(bytes)),
         };
         item.inspect(|item| lock(&self.cache).insert(blob.hash, item.clone()))

@@ -8,7 +8,7 @@ use crate::{
 };
 use gridlore_model::{
     Expr, Shape, SiteName, codec,
-    shape::Shapes,
+    shape::{Packed, Shapes, Thing},
     summary::{Numbers, Probe},
     text::some_of,
 };
@@ -29,13 +29,13 @@ impl Page {
         codec::encode(PAGE_FORMAT, shapes)
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        codec::decode(PAGE_FORMAT, bytes).ok().map(|Shapes(shapes)| Self {
-            numbers: shapes.iter().map(Numbers::of).collect(),
-            shapes,
-        })
+    /// `share` may put an equal thing, which is in memory already, in the place of each.
+    pub(crate) fn decode(bytes: &[u8], share: impl FnOnce(&mut [Arc<Thing>])) -> Option<Self> {
+        let mut packed: Packed = codec::decode(PAGE_FORMAT, bytes).ok()?;
+        share(&mut packed.things);
+        let Shapes(shapes) = packed.try_into().ok()?;
+        Some(Self { numbers: shapes.iter().map(Numbers::of).collect(), shapes })
     }
-
     /// `None` if a shape stands for no machine.
     pub(crate) fn machines(&self) -> Option<usize> {
         self.shapes.iter().map(|shape| Some(shape.names.len()).filter(|count| *count > 0)).sum()

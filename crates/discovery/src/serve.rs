@@ -114,7 +114,7 @@ impl<R: Routing> Discovery<R> {
                             .runs(site, shape)
                             .all(|(_, machine)| matcher.truth(machine) == Truth::False)
                     };
-                    Page::decode(blob).is_some_and(|page| page.shapes.iter().all(is_false))
+                    Page::decode(blob, |_| ()).is_some_and(|page| page.shapes.iter().all(is_false))
                 })
             };
             fetched.push(match blob {

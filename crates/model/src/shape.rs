@@ -235,12 +235,13 @@ impl Shape {
 
 /// A list of shapes that encodes each shared [`Thing`] once, and checks its bounds when decoded.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(try_from = "Packed<Vec<SmolStr>>")]
+#[serde(try_from = "Packed")]
 pub struct Shapes(pub Vec<Shape>);
 
+/// [`Shapes`] as they are encoded.
 #[derive(Serialize, Deserialize)]
-struct Packed<Names> {
-    things: Vec<Arc<Thing>>,
+pub struct Packed<Names = Vec<SmolStr>> {
+    pub things: Vec<Arc<Thing>>,
     shapes: Vec<PackedShape<Names>>,
 }
 
@@ -276,10 +277,10 @@ impl Serialize for Shapes {
     }
 }
 
-impl TryFrom<Packed<Vec<SmolStr>>> for Shapes {
+impl TryFrom<Packed> for Shapes {
     type Error = &'static str;
 
-    fn try_from(packed: Packed<Vec<SmolStr>>) -> Result<Self, Self::Error> {
+    fn try_from(packed: Packed) -> Result<Self, Self::Error> {
         let thing = |place: usize| packed.things.get(place).cloned().ok_or("a part is missing");
         let unpack = |shape: PackedShape<_>| {
             let gpus = shape.parts.iter().filter(|(kind, ..)| *kind == PartKind::Gpu);

@@ -28,6 +28,8 @@ pub struct Scenario {
     pub churn: f64,
     pub loss: f64,
     pub delay: Duration,
+    /// Whether a new connection costs round trips. A testnet's delay leaves handshakes alone.
+    pub delays_handshakes: bool,
     pub queries: usize,
     pub seed: u64,
     pub settings: Settings,
@@ -148,6 +150,7 @@ impl Scenario {
                 sites[range].iter().map(|machines| spreadsheet(machines)).collect::<Vec<_>>()
             };
             world.state().loss = self.loss;
+            world.state().handshake_round_trips *= u32::from(self.delays_handshakes);
             let mut running: Vec<usize> = world.join(&inventories(0..self.peers)).await.collect();
             time::sleep(WARM_UP).await;
             world.state().sites.iter_mut().for_each(|site| site.sent_bytes = 0);

@@ -65,6 +65,7 @@ pub struct State {
     pub random: Rng,
     /// The share of calls that are lost.
     pub loss: f64,
+    pub handshake_round_trips: u32,
     /// A site that cannot reach another.
     pub broken_link: Option<(usize, usize)>,
     by_name: HashMap<SiteName, usize>,
@@ -101,6 +102,7 @@ impl World {
             sites: Vec::new(),
             random: Rng::with_seed(seed),
             loss: 0.0,
+            handshake_round_trips: HANDSHAKE_ROUND_TRIPS,
             broken_link: None,
             by_name: HashMap::new(),
             has_news: false,
@@ -225,6 +227,7 @@ impl World {
             let is_lost = luck < loss
                 || state.broken_link == Some((from, to))
                 || state.sites[from].is_cut_off != state.sites[to].is_cut_off;
+            let handshake = 2 * state.handshake_round_trips;
             let sender = &mut state.sites[from];
             sender.node()?;
             sender.sent_bytes += (codec::encode(0, &request).len() + OVERHEAD_BYTES) as u64;
@@ -232,11 +235,7 @@ impl World {
                 sender.connections.insert(to, now).is_some_and(|last| now - last < IDLE_CONNECTION);
             let delay = self.delay(from, to);
             (!is_lost).then(|| {
-                (
-                    to,
-                    delay * if is_connected { 1 } else { 1 + 2 * HANDSHAKE_ROUND_TRIPS },
-                    sender.peer.name.clone(),
-                )
+                (to, delay * if is_connected { 1 } else { 1 + handshake }, sender.peer.name.clone())
             })?
         };
         time::sleep(delay).await;

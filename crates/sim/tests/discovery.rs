@@ -245,6 +245,7 @@ fn a_run_with_churn_and_loss_finds_all_and_is_fixed_by_its_seed() {
         churn: 0.6,
         loss: 0.02,
         delay,
+        delays_handshakes: true,
         queries: 20,
         seed: 3,
         settings,

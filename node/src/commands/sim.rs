@@ -45,6 +45,7 @@ pub fn network(console: &Console, options: SimNetwork) -> Result<Exit> {
             churn,
             loss,
             delay,
+            delays_handshakes: true,
             queries,
             seed,
             settings,
