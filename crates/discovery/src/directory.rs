@@ -158,10 +158,13 @@ impl Directory {
     /// The sites that have missed a renewal, and have neither left nor been declared dormant.
     pub fn overdue(&self, ring: &Ring, shard: Shard, lease: Duration) -> Vec<SiteName> {
         let soon = Instant::now() + lease / 2;
-        let is_overdue = |entry: &Entry| entry.record.value.offering && !entry.is_live(soon);
-        ring.awake(shard).filter(|site| self.entries.get(site).is_none_or(is_overdue)).collect()
+        ring.awake(shard).filter(|site| self.is_missed(site, soon)).collect()
     }
 
+    /// Whether a site that has not said that it left has no lease here at that time.
+    fn is_missed(&self, site: &SiteName, at: Instant) -> bool {
+        self.entries.get(site).is_none_or(|entry| entry.record.value.offering && !entry.is_live(at))
+    }
     /// Says whether that is news.
     pub fn vouch(&mut self, shard: Shard, sites: Vec<SiteName>) -> bool {
         self.vouched.insert(shard, sites.clone()).unwrap_or_default() != sites
@@ -176,11 +179,7 @@ impl Directory {
                 && (entry.is_live(now) || !entry.record.value.offering)
         };
         let has_waited = |since: &Instant| now - self.awake_since.max(*since) >= lease;
-        let is_missed = |site| {
-            self.entries
-                .get(site)
-                .is_none_or(|entry| entry.record.value.offering && !entry.is_live(now))
-        };
+        let is_missed = |site| self.is_missed(site, now);
         let caught_up = now - self.last_seen_awake <= PAUSE
             && !self.vouched.get(&shard).is_some_and(|sites| sites.iter().any(is_missed))
             && self.holding.get(&shard).is_some_and(|since| {

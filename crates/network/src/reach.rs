@@ -111,11 +111,7 @@ pub async fn run(
             let _ = network.commands.send(Command::Reconnect).await;
             let _ = time::timeout(DIAL_BACK, network.rejoin()).await;
         }
-        let is_on_loopback = |member: &Member| {
-            member.addresses().iter().all(|address| {
-                address.parse::<SocketAddr>().is_ok_and(|socket| socket.ip().is_loopback())
-            })
-        };
+
         let roster = network.admission.roster.borrow().clone();
         // A newer contact is how a site says that it is not dormant.
         let name = network.admission.me.borrow().name().clone();
@@ -123,7 +119,7 @@ pub async fn run(
         // The last verdict may have come from this site's own LAN alone.
         let is_due = Instant::now() >= next_check
             || witnessed < SMALL_FEDERATION.min(roster.members().len() - 1);
-        if is_due && !roster.members().all(|member| is_on_loopback(member)) {
+        if is_due && !roster.members().all(|member| member.contact.value.is_on_loopback()) {
             let witnesses = candidates(network).await.into_iter().take(WITNESSES);
             let verdicts: Vec<bool> =
                 join_all(witnesses.map(|witness| dial_back(network, witness)))

@@ -14,7 +14,7 @@ use gridlore_model::{
 };
 use gridlore_network::Failure;
 use gridlore_trust::{Member, Refusal, Roster};
-use std::{net::SocketAddr, os::unix::fs::PermissionsExt, sync::Arc, time::Duration};
+use std::{os::unix::fs::PermissionsExt, sync::Arc, time::Duration};
 
 /// How many members are called, and how many of those are asked to call back.
 const CALLED: usize = 128;
@@ -199,9 +199,6 @@ impl Peer {
             .collect();
         let addresses = contact.addresses.join(", ");
         if !blocked.is_empty() {
-            let is_loopback = contact.addresses.iter().all(|address| {
-                address.parse::<SocketAddr>().is_ok_and(|socket| socket.ip().is_loopback())
-            });
             let relays = roster
                 .members()
                 .filter(|member| contact.relays.contains(member.key()))
@@ -211,7 +208,7 @@ impl Peer {
             } else {
                 format!(", so it is reached through {}", some_of(relays, 4))
             };
-            let fix = if is_loopback {
+            let fix = if contact.is_on_loopback() {
                 "that address is on loopback: correct or remove `listen` and `advertise` in site.toml"
             } else {
                 "that is enough to take part; to be dialled, open or forward the port, and set `advertise` in site.toml"

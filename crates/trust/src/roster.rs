@@ -10,7 +10,7 @@ use crate::{
 use gridlore_model::SiteName;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 pub const MAX_ADDRESSES: usize = 16;
 pub const MAX_RELAYS: usize = 2;
@@ -33,6 +33,12 @@ pub struct Contact {
 impl Contact {
     pub fn new(generation: u64, addresses: Vec<String>) -> Self {
         Self { generation, revision: 0, addresses, dialable: true, relays: Vec::new() }
+    }
+
+    pub fn is_on_loopback(&self) -> bool {
+        self.addresses.iter().all(|address| {
+            address.parse::<SocketAddr>().is_ok_and(|socket| socket.ip().is_loopback())
+        })
     }
 }
 impl Signable for Contact {
