@@ -17,14 +17,12 @@ impl<R: Routing> Discovery<R> {
             let (ring, now) = (self.ring(), Instant::now());
             let overdue = lock(&self.directory).overdue(&ring, shard, lease);
             let holders = ring.closest(shard.directory_key()).take(self.settings.replicas);
-            let others: Vec<_> = holders
-                .filter(|holder| **holder != self.me && !overdue.contains(holder))
-                .filter(|holder| lock(&self.health).failure(&ring, holder).is_none())
-                .collect();
+            let others = holders.filter(|holder| **holder != self.me && !overdue.contains(holder));
+            let other = lock(&self.health).choose(&ring, others, turn);
             // Only the link from a site to this peer may be broken, and then another holder knows better.
             let mut vouched = Vec::new();
-            if !overdue.is_empty() && !others.is_empty() {
-                let Ok(listing) = self.list(others[turn % others.len()], shard).await else {
+            if let Some(other) = other.filter(|_| !overdue.is_empty()) {
+                let Ok(listing) = self.list(other, shard).await else {
                     time::sleep(lease / 30).await;
                     continue;
                 };

@@ -29,6 +29,29 @@ impl Entry {
     }
 }
 
+#[derive(Default)]
+struct Crowding(HashMap<Term, u64>);
+
+impl Crowding {
+    fn add(&mut self, record: &Record) {
+        for page in &record.value.pages {
+            *self.0.entry(page.class.clone()).or_default() += u64::from(page.blob.length);
+        }
+    }
+
+    fn remove(&mut self, record: &Record) {
+        for page in &record.value.pages {
+            let left = self.0.get_mut(&page.class).map(|bytes| {
+                *bytes -= u64::from(page.blob.length);
+                *bytes
+            });
+            if left == Some(0) {
+                self.0.remove(&page.class);
+            }
+        }
+    }
+}
+
 pub struct Directory {
     entries: BTreeMap<SiteName, Entry>,
     /// Since when this peer has run without a pause.
@@ -39,7 +62,7 @@ pub struct Directory {
     /// For each shard, the sites that are overdue here and on offer at another holder.
     vouched: HashMap<Shard, Vec<SiteName>>,
     /// The bytes of pages under each class, over the sites whose leases are here.
-    crowding: Option<HashMap<Term, u64>>,
+    crowding: Crowding,
     pub unsaved: BTreeSet<SiteName>,
 }
 
@@ -55,7 +78,7 @@ impl Directory {
             last_seen_awake: now,
             holding: HashMap::new(),
             vouched: HashMap::new(),
-            crowding: None,
+            crowding: Crowding::default(),
             unsaved: BTreeSet::new(),
         }
     }
@@ -94,8 +117,11 @@ impl Directory {
         }
         let (until, heard) =
             self.entries.get(site).map_or((None, None), |old| (old.until, old.heard));
+        if until.is_some() {
+            self.crowding.remove(&self.entries[site].record);
+            self.crowding.add(&record);
+        }
         self.entries.insert(site.clone(), Entry { record, size, until, heard });
-        self.crowding = None;
         Ok(true)
     }
 
@@ -105,30 +131,19 @@ impl Directory {
         let now = Instant::now();
         let is_news =
             !entry.is_live(now) || entry.heard.is_none_or(|heard| heard < self.awake_since);
+        if entry.until.is_none() {
+            self.crowding.add(&entry.record);
+        }
         (entry.until, entry.heard) = (Some(now + lasts), Some(now));
         Some(is_news)
     }
 
     /// For each class of the site's pages, in order, about how many bytes the federation has under it.
-    pub fn crowding(&mut self, ring: &Ring, site: &SiteName) -> Vec<u64> {
-        let crowding = self.crowding.get_or_insert_with(|| {
-            let (mut bytes, now) = (HashMap::new(), Instant::now());
-            for page in self
-                .entries
-                .values()
-                .filter(|entry| entry.is_live(now))
-                .flat_map(|entry| &entry.record.value.pages)
-            {
-                *bytes.entry(page.class.clone()).or_default() += u64::from(page.blob.length);
-            }
-            bytes
-        });
+    pub fn crowding(&self, ring: &Ring, site: &SiteName) -> Vec<u64> {
         let pages = self.entries.get(site).into_iter().flat_map(|entry| &entry.record.value.pages);
         let classes: BTreeSet<&Term> = pages.map(|page| &page.class).collect();
-        classes
-            .into_iter()
-            .map(|class| crowding.get(class).unwrap_or(&0) << ring.shard_of(site).depth)
-            .collect()
+        let depth = ring.shard_of(site).depth;
+        classes.into_iter().map(|class| self.crowding.0.get(class).unwrap_or(&0) << depth).collect()
     }
 
     /// Called every second or so. Says whether a lease has run out or a site has left the roster.
@@ -145,16 +160,17 @@ impl Directory {
         self.vouched.retain(|shard, _| held.contains(shard));
         let mut changed = false;
         self.entries.retain(|site, entry| {
-            changed |= entry.until.take_if(|until| *until <= now).is_some();
             let is_member = ring.get(site).is_some();
+            if entry.until.take_if(|until| *until <= now || !is_member).is_some() {
+                self.crowding.remove(&entry.record);
+                changed = true;
+            }
             self.unsaved.extend((!is_member).then(|| site.clone()));
             changed |= !is_member;
             is_member
         });
-        self.crowding.take_if(|_| changed);
         changed
     }
-
     /// The sites that have missed a renewal, and have neither left nor been declared dormant.
     pub fn overdue(&self, ring: &Ring, shard: Shard, lease: Duration) -> Vec<SiteName> {
         let soon = Instant::now() + lease / 2;

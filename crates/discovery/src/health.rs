@@ -23,6 +23,17 @@ impl Health {
         };
     }
 
+    /// One of these peers that has not failed lately. Successive turns take each in turn.
+    pub fn choose<'a>(
+        &self,
+        ring: &Ring,
+        peers: impl Iterator<Item = &'a SiteName>,
+        turn: usize,
+    ) -> Option<&'a SiteName> {
+        let sound: Vec<_> = peers.filter(|peer| self.failure(ring, peer).is_none()).collect();
+        sound.get(turn.checked_rem(sound.len())?).copied()
+    }
+
     pub fn failure(&self, ring: &Ring, peer: &SiteName) -> Option<Failure> {
         let (failure, when, generation) = self.failed.get(peer)?;
         (when.elapsed() < MEMORY && ring.get(peer)?.generation == *generation).then_some(*failure)

@@ -26,7 +26,7 @@ impl Hash {
     }
 
     pub(crate) fn short(&self) -> u64 {
-        self.0.iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))
+        gridlore_model::codec::leading_bits(&self.0)
     }
 }
 

@@ -44,7 +44,7 @@ pub fn key(pieces: &[&[u8]]) -> u64 {
         .iter()
         .fold(Sha256::new(), |hash, piece| hash.chain_update(piece).chain_update([0]))
         .finalize();
-    hash.iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))
+    gridlore_model::codec::leading_bits(&hash)
 }
 
 /// A node of a prefix tree of hashes: those whose first `depth` bits are `prefix`.

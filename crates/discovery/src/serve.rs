@@ -190,11 +190,10 @@ impl<R: Routing> Discovery<R> {
             .closest(shard.directory_key())
             .filter(|holder| **holder != self.me)
             .take(self.settings.replicas);
-        let others: Vec<_> =
-            others.filter(|holder| lock(&self.health).failure(&ring, holder).is_none()).collect();
-        if !others.is_empty() {
-            let turn = *self.changes.borrow() as usize;
-            let _ = self.list(others[turn % others.len()], shard).await;
+        let turn = *self.changes.borrow() as usize;
+        let other = lock(&self.health).choose(&ring, others, turn);
+        if let Some(other) = other {
+            let _ = self.list(other, shard).await;
         }
         for site in ring.members_of(shard).iter().filter(|site| !live.contains(site)) {
             let Some(record) = lock(&self.directory).record(site).cloned() else { continue };

@@ -48,10 +48,12 @@ struct Holding {
 }
 
 impl Holding {
-    fn tidy(&mut self) {
-        self.blobs.retain(|hash, _| self.offered.contains(hash));
-        self.bytes = self.blobs.values().map(|blob| cost(blob)).sum();
-        self.tidy_at = None;
+    /// Returns the bytes that it freed.
+    fn tidy(&mut self) -> usize {
+        let dropped = self.blobs.extract_if(|hash, _| !self.offered.contains(hash));
+        let freed = dropped.map(|(_, blob)| cost(&blob)).sum();
+        (self.bytes, self.tidy_at) = (self.bytes - freed, None);
+        freed
     }
 
     fn lasting_blobs(&self) -> impl Iterator<Item = &Arc<[u8]>> {
@@ -61,6 +63,9 @@ impl Holding {
 
 pub struct Store {
     limit: usize,
+    bytes: usize,
+    /// Until then a sweep would find nothing.
+    sweep_at: Option<Instant>,
     sites: BTreeMap<SiteName, Holding>,
     /// Sites whose lasting blobs have changed since they were last saved.
     pub unsaved: BTreeSet<SiteName>,
@@ -68,11 +73,11 @@ pub struct Store {
 
 impl Store {
     pub fn new(limit: usize) -> Self {
-        Self { limit, sites: BTreeMap::new(), unsaved: BTreeSet::new() }
+        Self { limit, bytes: 0, sweep_at: None, sites: BTreeMap::new(), unsaved: BTreeSet::new() }
     }
 
     pub fn bytes(&self) -> usize {
-        self.sites.values().map(|holding| holding.bytes).sum()
+        self.bytes
     }
 
     pub fn get(&self, site: &SiteName, hash: &Hash) -> Option<Arc<[u8]>> {
@@ -105,6 +110,7 @@ impl Store {
         holding.lasting = lasting;
         holding.until = Some(Instant::now() + lasts);
         holding.tidy_at = Some(Instant::now() + GRACE);
+        self.sweep_at = [self.sweep_at, holding.until, holding.tidy_at].into_iter().flatten().min();
         Ok(holding
             .offered
             .iter()
@@ -123,7 +129,7 @@ impl Store {
             return Ok(());
         }
         if holding.bytes + cost(&blob) > self.limit / 4 {
-            holding.tidy();
+            self.bytes -= holding.tidy();
         }
         let lasting = holding
             .lasting
@@ -152,6 +158,7 @@ impl Store {
         }
         let holding = self.sites.entry(site.clone()).or_default();
         holding.bytes += cost(&blob);
+        self.bytes += cost(&blob);
         holding.blobs.insert(hash, blob);
         self.unsaved.extend(lasting.map(|_| site.clone()));
         Ok(())
@@ -162,29 +169,34 @@ impl Store {
         let holding = self.sites.get_mut(site).filter(|holding| digest(&holding.offered) == named);
         holding.is_some_and(|holding| {
             holding.until = Some(Instant::now() + lasts);
+            self.sweep_at = self.sweep_at.into_iter().chain(holding.until).min();
             holding.offered.iter().all(|hash| holding.blobs.contains_key(hash))
         })
     }
 
     pub fn sweep(&mut self) {
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= Instant::now());
+        if !is_due(self.sweep_at) {
+            return;
+        }
         self.sites.retain(|_, holding| {
             if is_due(holding.until) {
                 (holding.offered, holding.until) = (holding.lasting.clone(), None);
-                holding.tidy();
+                self.bytes -= holding.tidy();
             } else if is_due(holding.tidy_at) {
-                holding.tidy();
+                self.bytes -= holding.tidy();
             }
             !holding.offered.is_empty() || !holding.blobs.is_empty()
         });
+        let times = self.sites.values().flat_map(|holding| [holding.until, holding.tidy_at]);
+        self.sweep_at = times.flatten().min();
     }
-
     pub fn sites(&self) -> impl Iterator<Item = &SiteName> {
         self.sites.keys()
     }
 
     pub fn forget(&mut self, site: &SiteName) {
-        self.sites.remove(site);
+        self.bytes -= self.sites.remove(site).map_or(0, |holding| holding.bytes);
         self.unsaved.insert(site.clone());
     }
 
@@ -204,6 +216,7 @@ impl Store {
             holding.offered.insert(hash);
             holding.lasting.insert(hash);
             holding.bytes += cost(&blob);
+            self.bytes += cost(&blob);
             holding.blobs.insert(hash, blob);
         }
     }

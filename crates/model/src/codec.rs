@@ -61,6 +61,11 @@ pub fn frame_length(header: [u8; 4], limit: usize) -> Result<usize, DecodeError>
     Ok(length)
 }
 
+/// The first 64 bits of a hash.
+pub fn leading_bits(hash: &[u8]) -> u64 {
+    hash.iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))
+}
+
 impl From<DecodeError> for std::io::Error {
     fn from(error: DecodeError) -> Self {
         Self::new(std::io::ErrorKind::InvalidData, error)

@@ -25,3 +25,8 @@ pub use matcher::{Matcher, Truth};
 pub use names::{SiteName, UserName};
 pub use shape::{Part, PartKind, Shape, Thing, Value};
 pub use term::Term;
+
+/// The wall clock, as the time since 1970.
+pub fn wall_clock() -> std::time::Duration {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

@@ -18,7 +18,7 @@ use std::{
     collections::HashMap,
     io,
     sync::{Arc, atomic::AtomicU64},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 use tokio::sync::watch;
 
@@ -73,7 +73,7 @@ impl Admission {
         if self.contacts.iter().any(|(key, _)| key == member.key()) {
             return self.update(|roster| roster.learn(member));
         }
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let now = gridlore_model::wall_clock().as_secs();
         self.update(|roster| roster.admit(member, now))
     }
 

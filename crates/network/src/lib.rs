@@ -74,9 +74,7 @@ fn peer_id(key: &PublicKey) -> Option<PeerId> {
 /// The first 64 bits of a site's place in Kademlia's key space.
 pub fn position(key: &PublicKey) -> u64 {
     let place = peer_id(key).map(kad::KBucketKey::from);
-    place.map_or(0, |place| {
-        place.hashed_bytes().iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))
-    })
+    place.map_or(0, |place| gridlore_model::codec::leading_bits(place.hashed_bytes()))
 }
 
 impl Network {

@@ -11,10 +11,7 @@ use gridlore_model::{
     text::{did_you_mean, some_of},
 };
 use gridlore_trust::{Admin, Appointment, Decree, Invitation, Member, Refusal, Roster};
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 /// How many members an invitation names, any of which can let the new site in.
 const CONTACTS: usize = 3;
@@ -75,11 +72,7 @@ impl Site {
                 member.addresses().iter().take(ADDRESSES_PER_CONTACT).cloned().collect(),
             )
         });
-        let expires = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .unwrap_or_default()
-            .saturating_add(*valid_for)
-            .as_secs();
+        let expires = gridlore_model::wall_clock().saturating_add(*valid_for).as_secs();
         Ok(Invitation::new(&admin, name.clone(), expires, contacts.collect()).to_string())
     }
 }

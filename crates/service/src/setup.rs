@@ -5,11 +5,7 @@ use gridlore_formats::host;
 use gridlore_model::SiteName;
 use gridlore_network::{Config, Network};
 use gridlore_trust::{Certificate, Invitation, Member, Refusal, Roster, SecretKey};
-use std::{
-    fs,
-    os::unix::fs::PermissionsExt,
-    time::{Duration, SystemTime},
-};
+use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
 /// Set once a member has let this site in.
 pub(crate) const ADMITTED: &str = "admitted";
@@ -59,7 +55,7 @@ pub fn join(folder: &Folder, token: &str, options: &Options) -> Result<Made> {
     make(folder, identity, options, |site, me, roster| {
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start")?;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let now = gridlore_model::wall_clock().as_secs();
         match options
             .knock
             .then(|| runtime.block_on(knock(site, me, roster)))

@@ -90,7 +90,7 @@ impl Site {
     pub fn announce(&self, addresses: Vec<String>) -> Result<(Member, Roster)> {
         let saved = self.roster()?;
         // The clock only helps a folder that was restored from a backup to get ahead of its past.
-        let clock = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let clock = gridlore_model::wall_clock().as_secs();
         let generation = saved.get(self.name()).map_or(1, |me| clock.max(me.generation() + 1));
         let me = Member::new(
             self.identity.certificate.clone(),

@@ -184,7 +184,9 @@ impl Roster {
 
     /// Equal for two rosters that have the same decrees.
     pub fn decrees_digest(&self) -> u64 {
-        self.decrees.iter().fold(0, |digest, decree| digest ^ short(&decree.fingerprint()))
+        self.decrees.iter().fold(0, |digest, decree| {
+            digest ^ gridlore_model::codec::leading_bits(&decree.fingerprint())
+        })
     }
 
     fn revocations(&self) -> impl Iterator<Item = &Revocation> {
@@ -278,11 +280,12 @@ impl Roster {
         if !(is_valid && self.is_in_force(&decree)) {
             return Err(if is_valid { Refusal::Revoked } else { Refusal::NotCertified });
         }
-        self.digest ^= short(&decree.fingerprint());
+        self.digest ^= gridlore_model::codec::leading_bits(&decree.fingerprint());
         self.decrees.push(decree);
         // Other peers refuse what an admin decreed while it was being revoked, so this one forgets it.
         while let Some(index) = self.decrees.iter().position(|decree| !self.is_in_force(decree)) {
-            self.digest ^= short(&self.decrees.remove(index).fingerprint());
+            self.digest ^=
+                gridlore_model::codec::leading_bits(&self.decrees.remove(index).fingerprint());
         }
         for member in self
             .members()
@@ -298,17 +301,13 @@ impl Roster {
     }
 }
 
-fn short(hash: &[u8]) -> u64 {
-    hash.iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))
-}
-
 fn fingerprint(member: &Member) -> u64 {
     let hash = Sha256::new()
         .chain_update(member.name().as_str())
         .chain_update(member.generation().to_be_bytes())
         .chain_update(member.edition().1.to_be_bytes())
         .finalize();
-    short(&hash)
+    gridlore_model::codec::leading_bits(&hash)
 }
 #[cfg(test)]
 mod tests {
