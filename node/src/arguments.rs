@@ -1,11 +1,13 @@
 //! The command line.
 
+mod job;
+mod sim;
+
+pub use job::{Job, Needs};
+pub use sim::{Sim, SimFaults, SimNetwork, SimTrace};
+
 use clap::{Args, Parser, Subcommand};
-use gridlore_model::{
-    SiteName,
-    policy::Guests,
-    units::{parse_duration, parse_size},
-};
+use gridlore_model::{SiteName, policy::Guests, units::parse_duration};
 use gridlore_service::settings::check_address;
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -93,6 +95,7 @@ pub enum Command {
     #[command(after_help = "Examples:
   gridlore find 'gpus >= 4 and gpu is Ampere+ and network is InfiniBand'
   gridlore find '(cpu is zen3+ or cpu has avx512f) and memory >= 256GiB'
+  gridlore find --free 'gpu is Ampere+' --gpus 2 --time 4h
   gridlore find --why lyon:BigMemory
   gridlore find --request training.toml")]
     Find(Find),
@@ -104,19 +107,22 @@ pub enum Command {
     /// Query the global knowledge base with SPARQL 1.1
     Sparql(Sparql),
     /// Run a job, show its output, and exit with its status
-    #[command(
-        after_help = "Example:\n  gridlore run --where 'gpu is Ampere+' --gpus 1 --time 10m -- nvidia-smi"
-    )]
+    #[command(after_help = "Examples:
+  gridlore run --where 'gpu is Ampere+' --gpus 1 --time 10m -- nvidia-smi
+  gridlore run --machines 6 --span-sites -- sh -c 'echo $GRIDLORE_RANK of $GRIDLORE_HOSTS'
+  gridlore run --array 100 --retries 2 -- sh -c 'echo $GRIDLORE_INDEX'")]
     Run(Job),
     /// Queue a job, and print its id
     Submit(Job),
+    /// Show each site's use and queue
+    Sites,
     /// List jobs that were submitted here
     Jobs {
         /// List all that have ended, and not only the last 20
         #[arg(long)]
         all: bool,
     },
-    /// Report on a job
+    /// Report on a job, or on a task of an array such as lyon-12_7
     Status { id: String },
     /// Wait for a job to end, and exit with 0 if it succeeded
     Wait { id: String },
@@ -168,9 +174,17 @@ pub struct Find {
     /// Show the query's way through the DHT
     #[arg(long)]
     pub trace: bool,
+    /// Ask the owners when each machine could start a job of yours, and list the soonest first
+    #[arg(long, conflicts_with_all = ["request", "why", "trace"])]
+    pub free: bool,
     /// How long to search for groups
     #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "TIME")]
     pub timeout: Duration,
+    #[command(
+        flatten,
+        next_help_heading = "The job that --free asks about (by default, the least that EXPR asks for)"
+    )]
+    pub needs: Needs,
 }
 
 #[derive(Args)]
@@ -183,54 +197,6 @@ pub struct Sparql {
     /// How long the query may take
     #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "TIME")]
     pub timeout: Duration,
-}
-
-#[derive(Args)]
-pub struct Job {
-    /// What the machine must meet, as for `find`
-    #[arg(long = "where", value_name = "EXPR")]
-    pub condition: Option<String>,
-    /// How many machines. A job runs on one
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = one_machine)]
-    pub machines: u32,
-    /// [default: 1, or the GPUs' share of the machine]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    pub cores: Option<u32>,
-    /// Such as 16GiB [default: the cores' or GPUs' share of the machine]
-    #[arg(long, value_name = "SIZE", value_parser = some_memory)]
-    pub memory: Option<u64>,
-    /// GPUs, of those that --where matches
-    #[arg(long, default_value_t = 0, value_name = "N")]
-    pub gpus: u32,
-    /// The time limit, such as 90s or 1h30m [default: 1h]
-    #[arg(long, value_parser = parse_duration)]
-    pub time: Option<Duration>,
-    /// Set a variable for the job. NAME alone passes on its value here
-    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
-    pub env: Vec<(String, String)>,
-    /// The command, after `--`
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    pub command: Vec<String>,
-}
-
-fn one_machine(text: &str) -> Result<u32, &'static str> {
-    text.parse().ok().filter(|machines| *machines == 1).ok_or("jobs run on one machine")
-}
-
-fn some_memory(text: &str) -> Result<u64, String> {
-    Some(parse_size(text).map_err(|error| error.to_string())?)
-        .filter(|bytes| *bytes > 0)
-        .ok_or("a job needs some memory".into())
-}
-
-fn variable(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some(("", _)) => Err("the variable has no name".into()),
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None => std::env::var(text)
-            .map(|value| (text.into(), value))
-            .map_err(|_| format!("{text} is not set here")),
-    }
 }
 
 #[derive(Subcommand)]
@@ -297,50 +263,4 @@ pub struct Sites {
     #[arg(value_name = "DIR")]
     pub root: PathBuf,
     pub names: Vec<String>,
-}
-
-#[derive(Subcommand)]
-pub enum Sim {
-    /// Run the real discovery logic on many simulated peers, and report on its queries
-    Network(SimNetwork),
-}
-
-#[derive(Args)]
-pub struct SimNetwork {
-    /// How many peers. Several sizes, joined by commas, give a row each
-    #[arg(long, default_value = "128", value_delimiter = ',', value_name = "N", value_parser = clap::value_parser!(u32).range(1..=20_000))]
-    pub peers: Vec<u32>,
-    /// Machines at each site
-    #[arg(long, default_value_t = 10, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
-    pub machines: u32,
-    /// How long to simulate
-    #[arg(long, default_value = "10m", value_parser = parse_duration)]
-    pub time: Duration,
-    /// The share of peers that crash silently, and are replaced, every 10 minutes
-    #[arg(long, default_value_t = 0.1, value_name = "SHARE", value_parser = share)]
-    pub churn: f64,
-    /// The share of calls that are lost
-    #[arg(long, default_value_t = 0.01, value_name = "SHARE", value_parser = share)]
-    pub loss: f64,
-    /// The mean one-way delay between two peers
-    #[arg(long, default_value = "20ms", value_parser = parse_duration, value_name = "TIME")]
-    pub delay: Duration,
-    /// How many queries, each from a random peer
-    #[arg(long, default_value_t = 50, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
-    pub queries: u32,
-    #[arg(long, default_value_t = 1, value_name = "N")]
-    pub seed: u64,
-    /// A setting for every peer, such as 'discovery.replicas = 3'
-    #[arg(long, value_name = "TOML")]
-    pub set: Vec<String>,
-    /// Also write the rows to this file
-    #[arg(long, value_name = "FILE")]
-    pub csv: Option<PathBuf>,
-}
-
-fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|share| (0.0..=1.0).contains(share))
-        .ok_or("a share is a number from 0 to 1, such as 0.1")
 }

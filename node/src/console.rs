@@ -3,7 +3,10 @@
 use gridlore_discovery::Coverage;
 use gridlore_model::text::{counted, printable, some_of};
 use gridlore_service::{Error, ErrorKind};
-use std::io::{self, Write};
+use std::{
+    io::{self, IsTerminal, Write},
+    time::{Duration, Instant},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Exit(pub u8);
@@ -32,6 +35,38 @@ pub fn write_out(bytes: &[u8]) {
         Err(error) => {
             let _ = writeln!(io::stderr(), "error: cannot write the output: {error}");
             std::process::exit(1)
+        }
+    }
+}
+
+/// How far a long run has come. A terminal gets one line that changes, and a log a line now and then.
+pub struct Progress {
+    what: String,
+    next: Instant,
+}
+
+impl Progress {
+    pub fn new(what: String) -> Self {
+        Self { what, next: Self::next_time() }
+    }
+
+    fn next_time() -> Instant {
+        Instant::now() + Duration::from_millis(if io::stderr().is_terminal() { 200 } else { 5000 })
+    }
+
+    pub fn show(&mut self, share: f64) {
+        if self.next <= Instant::now() {
+            let end = if io::stderr().is_terminal() { '\r' } else { '\n' };
+            let _ = write!(io::stderr(), "{}: {:.0}%{end}", self.what, share * 100.0);
+            self.next = Self::next_time();
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if io::stderr().is_terminal() {
+            let _ = write!(io::stderr(), "{:1$}\r", "", self.what.len() + 6);
         }
     }
 }

@@ -7,7 +7,7 @@ mod show;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use commands::{demo, find, jobs, knowledge, sim, site, sparql, terms, testnet};
+use commands::{demo, find, jobs, knowledge, sim, site, sparql, terms, testnet, trace};
 use console::{Console, Exit};
 use gridlore_service::{Context, Folder, Result};
 use std::process::ExitCode;
@@ -36,6 +36,9 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Promote { name } => site::promote(console, &folder()?, name),
         Command::Revoke { name, invitation } => site::revoke(console, &folder()?, name, invitation),
         Command::Sim(arguments::Sim::Network(options)) => sim::network(console, options),
+        Command::Sim(arguments::Sim::Trace(options)) => trace::run(console, options),
+        Command::Sim(arguments::Sim::Faults(options)) => sim::faults(console, &options),
+        Command::Sites => site::list(console, &folder()?),
         Command::Allow { guests } => site::set_guests(console, &folder()?, guests, Vec::new()),
         Command::Deny { guests } => site::set_guests(console, &folder()?, Vec::new(), guests),
         Command::Load { paths, host } => knowledge::load(console, &folder()?, &paths, host),

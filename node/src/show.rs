@@ -3,4 +3,5 @@
 pub mod explanation;
 pub mod jobs;
 pub mod machines;
+pub mod sites;
 pub mod table;

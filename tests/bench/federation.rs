@@ -71,10 +71,15 @@ impl Federation {
         self.net.client(site).call(find).unwrap()
     }
 
-    /// The hits and the milliseconds of a whole `gridlore find --json`.
-    pub fn command_line(&self, site: &SiteName, query: &Query) -> (usize, f64) {
+    pub fn command(&self, site: &SiteName) -> Command {
         let mut command = Command::new(PROGRAM);
         command.arg("--dir").arg(self.net.folder(site).path());
+        command
+    }
+
+    /// The hits and the milliseconds of a whole `gridlore find --json`.
+    pub fn command_line(&self, site: &SiteName, query: &Query) -> (usize, f64) {
+        let mut command = self.command(site);
         command.args(["find", "--json", &query.expression()]);
         let (answer, ms) = timed(|| output(&mut command));
         (hits(answer.as_bytes()), ms)

@@ -1,24 +1,29 @@
-//! The benchmark of discovery. `docs/performance.md` gives its method.
+//! The benchmark. `docs/performance.md` gives its method.
 
 mod faults;
 mod federation;
 mod groups;
 mod htcondor;
+mod hyperqueue;
+mod jobs;
 mod measure;
 mod openldap;
 mod rivals;
 mod scale;
+mod slurm;
 
 const MACHINES: usize = 100_000;
 const SITES: usize = 32;
 const SEED: u64 = 2027;
 
-const PARTS: [(&str, fn()); 6] = [
+const PARTS: [(&str, fn()); 8] = [
     ("rivals", rivals::run),
     ("groups", groups::run),
     ("faults", faults::run),
     ("million", scale::million),
     ("model", scale::model),
+    ("jobs", jobs::rivals),
+    ("queue", jobs::queue),
     ("churn", scale::churn),
 ];
 

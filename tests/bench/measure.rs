@@ -68,6 +68,17 @@ impl Server {
         server
     }
 
+    pub fn quiet(command: &mut Command) -> Self {
+        Self(
+            command
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap(),
+        )
+    }
+
     pub fn resident_mib(&self) -> f64 {
         resident_mib(self.0.id())
     }

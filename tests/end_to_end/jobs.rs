@@ -30,7 +30,7 @@ fn a_short_job_backfills_ahead_of_a_wide_one_and_a_long_one_does_not_delay_it() 
     let [a, b, c] = ["a", "b", "c"].map(|name| net.site(name));
     let first = a.submit(&["--cores", "2", "--time", "30m"], &net.gate("go"));
     a.comes_to_be(&first, "running");
-    let wide = b.submit(&["--cores", "4", "--time", "10h"], &net.mark("wide"));
+    let wide = b.submit(&["--cores", "4", "--time", "5m"], &net.mark("wide"));
     eventually("the wide job has a reservation", || b.status(&wide)["expected_start"].is_string());
     let long = c.submit(&["--time", "2h"], &net.mark("long"));
     eventually("the long job is queued", || {

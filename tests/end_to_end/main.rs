@@ -8,3 +8,5 @@ mod knowledge;
 mod namespaces;
 mod sandbox;
 mod support;
+mod traces;
+mod wide;

@@ -9,7 +9,7 @@ mod search;
 mod supply;
 
 pub use search::{Obstacle, Problem, Solution};
-pub use supply::{Needs, Supply};
+pub use supply::{Attachment, Needs, Supply};
 
 use crate::{
     Coverage, Discovery, Routing, Trace, View,

@@ -1,4 +1,4 @@
-//! The folders of a site's attempts: each has the job's files, its output and, at last, its ending.
+//! The folders of a site's attempts: each has the job's files, its output and its tasks' endings.
 
 use gridlore_model::{
     codec,
@@ -7,6 +7,7 @@ use gridlore_model::{
 use std::{
     fs::{self, DirBuilder, File},
     io::{self, Write},
+    ops::Range,
     os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
@@ -15,6 +16,23 @@ use std::{
 const ENDING_FORMAT: u8 = 1;
 /// Output is kept this long. The scheduler forgets an uncollected attempt no later.
 const KEEP: Duration = Duration::from_secs(31 * 86_400);
+
+/// How a task ended, and how long the attempt's two logs were then.
+pub(crate) type Done = (Ending, [u64; 2]);
+
+/// The tasks that a batch has finished. Nothing syncs it, so it is whole only until the host restarts.
+pub(crate) struct Progress(File);
+
+impl Progress {
+    pub fn add(&mut self, done: &Done) -> io::Result<()> {
+        self.0.write_all(&codec::frame(ENDING_FORMAT, done))
+    }
+}
+
+/// Changes when the host restarts.
+pub fn boot_id() -> Option<String> {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
+}
 
 #[derive(Clone)]
 pub struct Attempts {
@@ -39,16 +57,54 @@ impl Attempts {
     }
 
     /// Makes the attempt's folder. False if it was there, and so the attempt has been started before.
+    /// A restart of the host may undo a claim, so [`Self::claim_all`] must follow one.
     pub(crate) fn claim(&self, attempt: &Attempt) -> io::Result<bool> {
         DirBuilder::new().mode(0o700).recursive(true).create(&self.root)?;
         match fs::create_dir(self.folder(attempt)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            made => made.and_then(|()| File::open(&self.root)?.sync_all()).map(|()| true),
+            made => made.map(|()| true),
         }
     }
 
-    pub fn ending(&self, attempt: &Attempt) -> Option<Ending> {
+    /// Keeps these attempts from starting, because they may have before the host restarted.
+    pub fn claim_all(&self, attempts: &[Attempt]) -> io::Result<()> {
+        attempts.iter().try_for_each(|attempt| self.claim(attempt).map(drop))
+    }
+
+    pub(crate) fn begin_batch(&self, attempt: &Attempt) -> io::Result<Progress> {
+        let mut file = File::create_new(self.folder(attempt).join("progress"))?;
+        file.write_all(&codec::frame(ENDING_FORMAT, &boot_id())).map(|()| Progress(file))
+    }
+
+    /// The tasks that a batch has finished, and whether that is surely all.
+    fn progress(&self, attempt: &Attempt) -> (Vec<Done>, bool) {
+        let bytes = fs::read(self.folder(attempt).join("progress")).unwrap_or_default();
+        let mut frames = codec::frames(&bytes);
+        let boot: Option<String> =
+            frames.next().and_then(|body| codec::decode(ENDING_FORMAT, body).ok()?);
+        let done = frames.map_while(|body| codec::decode(ENDING_FORMAT, body).ok());
+        (done.collect(), boot.is_some() && boot == boot_id())
+    }
+
+    fn finished(&self, attempt: &Attempt) -> Option<Vec<Done>> {
         codec::decode(ENDING_FORMAT, &fs::read(self.folder(attempt).join("ending")).ok()?).ok()
+    }
+
+    /// How the tasks ended of an attempt that was claimed, and that no supervisor is running.
+    pub(crate) fn recover(&self, attempt: &Attempt, tasks: usize) -> Vec<Done> {
+        self.finished(attempt).unwrap_or_else(|| {
+            let (mut done, is_whole) = self.progress(attempt);
+            let lost = Ending::Lost("its host or its supervisor went down while it ran".into());
+            done.resize(
+                if is_whole { tasks.min(done.len() + 1) } else { tasks },
+                (lost, [u64::MAX; 2]),
+            );
+            done
+        })
+    }
+
+    pub fn has_ended(&self, attempt: &Attempt) -> bool {
+        self.folder(attempt).join("ending").exists()
     }
 
     pub fn ended_ago(&self, attempt: &Attempt) -> Option<Duration> {
@@ -56,11 +112,19 @@ impl Attempts {
     }
 
     /// Only the first is kept, with its time.
-    pub(crate) fn save_ending(&self, attempt: &Attempt, ending: &Ending) -> io::Result<()> {
+    pub(crate) fn save_ending(&self, attempt: &Attempt, done: &[Done]) -> io::Result<()> {
         File::create_new(self.folder(attempt).join("ending"))?
-            .write_all(&codec::encode(ENDING_FORMAT, ending))
+            .write_all(&codec::encode(ENDING_FORMAT, done))
     }
 
+    /// Where the output of a batch's task begins and ends in each log. `None` if it has not begun.
+    pub fn bounds(&self, attempt: &Attempt, position: usize) -> Option<[Range<u64>; 2]> {
+        let done = self.finished(attempt).unwrap_or_else(|| self.progress(attempt).0);
+        let starts =
+            position.checked_sub(1).map_or(Some([0; 2]), |last| Some(done.get(last)?.1))?;
+        let ends = done.get(position).map_or([u64::MAX; 2], |(_, ends)| *ends);
+        Some([0, 1].map(|stream| starts[stream]..ends[stream]))
+    }
     /// Up to `most` bytes of an attempt's output, from `offset` on. `None` if its folder is gone.
     pub fn read_log(
         &self,

@@ -8,10 +8,11 @@ mod attempts;
 mod memory;
 mod output;
 pub mod pid_lock;
+mod running;
 mod sandbox;
 mod supervisor;
 
-pub use attempts::Attempts;
+pub use attempts::{Attempts, boot_id};
 pub use supervisor::supervise;
 
 use gridlore_model::job::{Attempt, Ending};
@@ -19,6 +20,7 @@ use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use std::{
     io,
+    ops::Range,
     os::fd::AsRawFd,
     path::{Path, PathBuf},
     time::Duration,
@@ -26,32 +28,49 @@ use std::{
 
 /// The version of the messages between peer and supervisor.
 pub const FORMAT: u8 = 1;
-pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
+pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
 pub const LOCK: &str = "supervisor.lock";
 pub const SOCKET: &str = "supervisor.sock";
 
+/// One of the copies of a command that run at the same time, each in a sandbox of its own.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rank {
+    /// Laid over the attempt's.
+    pub environment: Vec<(String, String)>,
+    pub memory: Option<u64>,
+    /// Files under `/dev` that it may use besides the harmless ones.
+    pub devices: Vec<PathBuf>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Task {
+pub struct Work {
     pub attempt: Attempt,
     pub command: Vec<String>,
     pub environment: Vec<(String, String)>,
+    pub ranks: Vec<Rank>,
+    /// Of an array, the tasks to run one after another for as long as the batch's window lasts.
+    /// They share a sandbox, so the batch ends early if one leaves a file behind.
+    pub tasks: Option<Range<u32>>,
+    /// For each task.
     pub limit: Duration,
-    pub memory: Option<u64>,
     /// Whether it may run without a sandbox on a host that can make none.
     pub trusted: bool,
     /// Whether it shares the host's network. Otherwise it has only a loopback of its own.
     pub network: bool,
-    /// Files under `/dev` that it may use besides the harmless ones.
-    pub devices: Vec<PathBuf>,
     /// Folders that it may read and write, at their own paths.
     pub shares: Vec<PathBuf>,
 }
 
+impl Work {
+    fn task_count(&self) -> usize {
+        self.tasks.as_ref().map_or(1, ExactSizeIterator::len)
+    }
+}
 /// Either can be repeated: an attempt that is known is never started again.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    Start(Box<Task>),
-    Stop(Attempt),
+    Start(Box<Work>),
+    Stop { attempt: Attempt, tasks: u32 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,8 +80,11 @@ pub enum Report {
         confinement: Result<(), String>,
     },
     Output(Attempt),
-    /// All the attempt's processes are gone, and all its output is saved.
-    Ended(Attempt, Ending),
+    /// A batch is running its last task. These are the endings of those before it.
+    Closed(Attempt, Vec<Ending>),
+    /// All the attempt's processes are gone, and all its output is saved. There is an ending for
+    /// each task that began.
+    Ended(Attempt, Vec<Ending>),
 }
 
 /// Calls `use_path` with a path to `folder/name` that is short enough for a socket's address.

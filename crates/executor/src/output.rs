@@ -1,4 +1,4 @@
-//! Copies a job's output from its pipe to its log.
+//! Copies a job's output from its pipes to a log, which all its ranks and tasks here share.
 
 use std::{
     fs::File,
@@ -9,34 +9,31 @@ use std::{
 /// The most that is kept of each of a job's two streams.
 pub const MAX_LOG_BYTES: u64 = 1 << 30;
 
-pub struct Output {
-    /// Non-blocking. `None` once every writer has closed it.
-    pub pipe: Option<File>,
+pub struct Log {
     path: PathBuf,
     log: Option<File>,
-    written: u64,
+    pub written: u64,
 }
 
-impl Output {
-    pub fn new(pipe: File, path: PathBuf) -> Self {
-        Self { pipe: Some(pipe), path, log: None, written: 0 }
+impl Log {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, log: None, written: 0 }
     }
 
-    /// Copies one buffer's worth, so that a loud job cannot starve the others. Says whether there was any.
-    pub fn pump(&mut self) -> bool {
-        let mut buffer = [0; 1 << 16];
-        match self.pipe.as_mut().map(|pipe| pipe.read(&mut buffer)) {
+    /// Copies one buffer's worth, so that a loud job cannot starve the others. Says whether there was
+    /// any. The pipe does not block, and becomes `None` once every writer has closed it.
+    pub fn pump(&mut self, pipe: &mut Option<File>, buffer: &mut [u8]) -> bool {
+        match pipe.as_mut().map(|pipe| pipe.read(buffer)) {
             Some(Ok(length @ 1..)) => {
                 self.append(&buffer[..length]);
                 return true;
             }
             Some(Err(error))
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => self.pipe = None,
+            _ => *pipe = None,
         }
         false
     }
-
     /// A full disk costs the job its output, not its run.
     pub fn append(&mut self, bytes: &[u8]) {
         if self.log.is_none() {

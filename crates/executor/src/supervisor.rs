@@ -1,23 +1,27 @@
 //! The supervisor's loop. It has one thread, and exits when it has neither a peer nor a job.
 
 use crate::{
-    Attempts, FORMAT, MAX_MESSAGE_BYTES, Order, Report, SOCKET, Task,
+    Attempts, FORMAT, MAX_MESSAGE_BYTES, Order, Rank, Report, SOCKET, Work,
+    attempts::Done,
     memory::Processes,
-    output::Output,
-    sandbox::{self, STATUS_FORMAT, Setting},
+    running::Running,
+    sandbox::{self, Child, Setting},
     with_socket_path,
 };
 use gridlore_model::{
     codec,
-    job::{Attempt, Ending, GRACE, JobId, Stream},
+    job::{Attempt, Ending, JobId},
 };
 use rustix::{
-    event::{PollFd, PollFlags, Timespec},
-    process::{self, Pid, Resource, WaitOptions},
+    event::{
+        Timespec,
+        epoll::{self, EventData, EventFlags},
+    },
+    process::{self, Resource, WaitOptions},
 };
 use std::{
-    collections::BTreeMap,
-    fs::{self, File},
+    collections::{BTreeMap, HashMap},
+    fs,
     io::{self, ErrorKind, Read, Write},
     os::{
         fd::{AsFd, OwnedFd},
@@ -30,18 +34,9 @@ use std::{
 /// How long a new supervisor waits for the peer that started it.
 const FIRST_CONTACT: Duration = Duration::from_secs(30);
 const MEMORY_CHECK: Duration = Duration::from_millis(250);
-
-struct Running {
-    init: Pid,
-    exited: OwnedFd,
-    status: File,
-    outputs: [Output; 2],
-    limit: Duration,
-    memory: Option<u64>,
-    /// When it is next sent a signal: SIGTERM at its limit, or SIGKILL once it is `stopped`.
-    deadline: Instant,
-    stopped: Option<Ending>,
-}
+/// What an event is about. Attempts have the numbers after these.
+const LISTENER: u64 = 0;
+const PEER: u64 = 1;
 
 /// The connection to the peer. It never blocks, so a frozen peer stalls no job.
 struct Peer {
@@ -54,9 +49,15 @@ struct Supervisor {
     site_folder: PathBuf,
     attempts: Attempts,
     confinement: Result<(), String>,
-    running: BTreeMap<Attempt, Running>,
+    events: OwnedFd,
+    running: BTreeMap<u64, Running>,
+    numbers: HashMap<Attempt, u64>,
+    last_number: u64,
+    /// The inits of attempts that have ended, until they have exited.
+    leaving: Vec<Child>,
     peer: Option<Peer>,
     next_memory_check: Instant,
+    buffer: Vec<u8>,
 }
 
 /// Runs the supervisor of the site in `site_folder`, unless another does.
@@ -71,33 +72,46 @@ pub fn supervise(site_folder: &Path) -> io::Result<()> {
     let Some(_lock) = crate::pid_lock::acquire(&site_folder.join(crate::LOCK))? else {
         return Ok(());
     };
-    let attempts = Attempts::of_site(&site_folder);
     let mut this = Supervisor {
+        attempts: Attempts::of_site(&site_folder),
         site_folder,
-        attempts,
         confinement: Ok(()),
+        events: epoll::create(epoll::CreateFlags::CLOEXEC)?,
         running: BTreeMap::new(),
+        numbers: HashMap::new(),
+        last_number: PEER,
+        leaving: Vec::new(),
         peer: None,
         next_memory_check: Instant::now(),
+        buffer: vec![0; 1 << 16],
     };
     this.confinement = this.try_confinement().map_err(|error| error.to_string());
     let _ = fs::remove_file(this.site_folder.join(SOCKET));
     let listener = with_socket_path(&this.site_folder, SOCKET, UnixListener::bind)?;
     listener.set_nonblocking(true)?;
-    let mut waiting_until = Some(Instant::now() + FIRST_CONTACT);
+    this.watch(&listener, LISTENER, EventFlags::IN)?;
+    let (mut waiting_until, mut ready) =
+        (Some(Instant::now() + FIRST_CONTACT), Vec::with_capacity(256));
     while this.peer.is_some()
         || !this.running.is_empty()
         || waiting_until.is_some_and(|until| Instant::now() < until)
     {
-        let ready = this.wait(&listener, waiting_until)?;
-        if let Ok((stream, _)) = listener.accept() {
-            stream.set_nonblocking(true)?;
-            (this.peer, waiting_until) =
-                (Some(Peer { stream, inbox: Vec::new(), outbox: Vec::new() }), None);
-            this.report(&Report::Ready { confinement: this.confinement.clone() });
+        this.wait(&mut ready, waiting_until)?;
+        for about in ready.iter().map(|event| event.data.u64()) {
+            if about == LISTENER
+                && let Ok((stream, _)) = listener.accept()
+            {
+                stream.set_nonblocking(true)?;
+                this.watch(&stream, PEER, EventFlags::IN | EventFlags::OUT | EventFlags::ET)?;
+                (this.peer, waiting_until) =
+                    (Some(Peer { stream, inbox: Vec::new(), outbox: Vec::new() }), None);
+                this.report(&Report::Ready { confinement: this.confinement.clone() });
+            } else if about == PEER {
+                this.take_orders();
+            } else if !this.attend(about) {
+                this.leaving.retain(|child| !child.reap(WaitOptions::NOHANG));
+            }
         }
-        ready.iter().for_each(|attempt| this.attend(attempt));
-        this.take_orders();
         this.enforce_limits();
         this.flush();
     }
@@ -106,93 +120,65 @@ pub fn supervise(site_folder: &Path) -> io::Result<()> {
 
 impl Supervisor {
     /// Makes a sandbox with nothing to run in it, to learn whether this host can.
-    fn try_confinement(&self) -> io::Result<()> {
-        let attempt = Attempt {
-            job: JobId { home: "trial".parse().map_err(io::Error::other)?, number: 0 },
-            number: 0,
-        };
-        let (command, environment, devices, shares) = Default::default();
-        let task = Task {
-            attempt,
-            command,
-            environment,
-            limit: Duration::ZERO,
-            memory: None,
-            trusted: false,
-            network: false,
-            devices,
-            shares,
-        };
-        let attempt_folder = self.attempts.root().join(".trial");
+    fn try_confinement(&mut self) -> io::Result<()> {
+        let job = JobId { home: "trial".parse().map_err(io::Error::other)?, number: 0 };
+        let (command, environment, ranks, tasks, limit, trusted, network, shares) =
+            Default::default();
+        let attempt = Attempt { job, number: 0 };
+        let work =
+            &Work { attempt, command, environment, ranks, tasks, limit, trusted, network, shares };
+        let (rank, scratch) = (&Rank::default(), &self.attempts.root().join(".trial"));
         let spawned = sandbox::spawn(&Setting {
-            task: &task,
+            work,
+            rank,
             site_folder: &self.site_folder,
-            attempt_folder: &attempt_folder,
+            scratch,
             confined: true,
         });
-        let ending = spawned.map(|mut child| collect(child.pid, &mut child.status));
-        let _ = fs::remove_dir_all(attempt_folder);
-        match ending
+        let status = spawned.map(|mut child| {
+            child.reap(WaitOptions::empty());
+            child.status(&mut self.buffer)
+        });
+        let _ = fs::remove_dir_all(scratch);
+        match status
             .map_err(|error| io::Error::other(format!("namespaces cannot be made: {error}")))?
         {
-            Some(Ending::Exited(0)) => Ok(()),
-            other => Err(io::Error::other(
-                other
-                    .and_then(|ending| ending.reason())
-                    .unwrap_or("a trial sandbox was killed".into()),
-            )),
+            Some(status) => {
+                status.ending.reason().map_or(Ok(()), |cause| Err(io::Error::other(cause)))
+            }
+            None => Err(io::Error::other("a trial sandbox was killed")),
         }
     }
 
-    /// Sleeps until something is to be done, and returns the attempts that have output or have ended.
+    /// It is watched until it is closed.
+    fn watch(&self, source: impl AsFd, about: u64, flags: EventFlags) -> io::Result<()> {
+        Ok(epoll::add(&self.events, source, EventData::new_u64(about), flags)?)
+    }
+
+    /// Sleeps until something is to be done.
     fn wait(
         &self,
-        listener: &UnixListener,
+        ready: &mut Vec<epoll::Event>,
         waiting_until: Option<Instant>,
-    ) -> io::Result<Vec<Attempt>> {
-        let (mut watched, mut owners) = (vec![PollFd::new(listener, PollFlags::IN)], vec![None]);
-        if let Some(peer) = &self.peer {
-            watched.push(PollFd::new(
-                &peer.stream,
-                if peer.outbox.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT },
-            ));
-            owners.push(None);
-        }
-        for (attempt, running) in &self.running {
-            for descriptor in running
-                .outputs
-                .iter()
-                .filter_map(|output| Some(output.pipe.as_ref()?.as_fd()))
-                .chain([running.exited.as_fd()])
-            {
-                watched.push(PollFd::from_borrowed_fd(descriptor, PollFlags::IN));
-                owners.push(Some(attempt));
-            }
-        }
-        let memory_check = self
-            .running
-            .values()
-            .any(|running| running.memory.is_some())
-            .then_some(self.next_memory_check);
+    ) -> io::Result<()> {
+        let memory_check =
+            self.running.values().any(Running::has_memory_limit).then_some(self.next_memory_check);
         let next = self
             .running
             .values()
-            .map(|running| running.deadline)
+            .map(Running::next_deadline)
             .chain(memory_check)
             .chain(waiting_until)
             .min();
         let timeout = next.and_then(|next| {
-            Timespec::try_from(next.saturating_duration_since(Instant::now())).ok()
+            Timespec::try_from(next.saturating_duration_since(Instant::now()).min(FIRST_CONTACT))
+                .ok()
         });
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, timeout.as_ref()))?;
-        let mut ready: Vec<Attempt> = watched
-            .iter()
-            .zip(owners)
-            .filter(|(watched, _)| !watched.revents().is_empty())
-            .filter_map(|(_, owner)| owner.cloned())
-            .collect();
-        ready.dedup();
-        Ok(ready)
+        ready.clear();
+        match epoll::wait(&self.events, rustix::buffer::spare_capacity(ready), timeout.as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn report(&mut self, report: &Report) {
@@ -217,172 +203,122 @@ impl Supervisor {
 
     fn take_orders(&mut self) {
         let Some(peer) = &mut self.peer else { return };
-        let mut is_open = peer
+        let is_open = peer
             .stream
             .read_to_end(&mut peer.inbox)
             .is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        let (mut orders, mut rest) = (Vec::new(), &peer.inbox[..]);
-        while let Some((header, after)) = rest.split_first_chunk() {
-            let Ok(length) =
-                codec::frame_length(*header, MAX_MESSAGE_BYTES).inspect_err(|_| is_open = false)
-            else {
-                break;
-            };
-            let Some((body, after)) = after.split_at_checked(length) else { break };
-            orders.extend(codec::decode(FORMAT, body).inspect_err(|_| is_open = false));
-            rest = after;
-        }
-        peer.inbox = rest.to_vec();
-        self.peer.take_if(|_| !is_open);
-        for order in orders {
+        let mut used = 0;
+        let bodies = codec::frames(&peer.inbox).inspect(|body| used += 4 + body.len());
+        let orders: Result<Vec<Order>, _> =
+            bodies.map(|body| codec::decode(FORMAT, body)).collect();
+        peer.inbox.drain(..used);
+        self.peer
+            .take_if(|peer| !is_open || orders.is_err() || peer.inbox.len() > MAX_MESSAGE_BYTES);
+        for order in orders.unwrap_or_default() {
             match order {
-                Order::Start(task) => self.start(&task),
-                Order::Stop(attempt) => self.stop(&attempt),
+                Order::Start(work) => self.start(&work),
+                Order::Stop { attempt, tasks } => self.stop(&attempt, tasks as usize),
             }
         }
     }
 
     /// Claims an attempt that is not running. If it was claimed before, reports how it ended.
-    fn claim(&mut self, attempt: &Attempt) -> bool {
-        let ending = match self.attempts.claim(attempt) {
+    fn claim(&mut self, attempt: &Attempt, tasks: usize) -> bool {
+        let done = match self.attempts.claim(attempt) {
             Ok(true) => return true,
-            Ok(false) => self.attempts.ending(attempt).unwrap_or(Ending::Lost(
-                "its host or its supervisor went down while it ran".into(),
-            )),
-            Err(error) => Ending::NotStarted {
-                code: 125,
-                cause: format!("its folder could not be made: {error}"),
-            },
+            Ok(false) => self.attempts.recover(attempt, tasks),
+            Err(error) => {
+                let cause = format!("its folder could not be made: {error}");
+                vec![(Ending::NotStarted { code: 125, cause }, [0; 2])]
+            }
         };
-        self.end(attempt, ending);
+        self.end(attempt, done);
         false
     }
 
-    fn start(&mut self, task: &Task) {
-        let attempt = &task.attempt;
-        if self.running.contains_key(attempt) || !self.claim(attempt) {
+    fn start(&mut self, work: &Work) {
+        let attempt = &work.attempt;
+        if let Some(running) = self.numbers.get(attempt).map(|number| &self.running[number]) {
+            let closed = running.closed().map(|early| Report::Closed(attempt.clone(), early));
+            return closed.iter().for_each(|closed| self.report(closed));
+        } else if !self.claim(attempt, work.task_count()) {
             return;
+        } else if let (Err(cause), false) = (&self.confinement, work.trusted) {
+            return self
+                .end(attempt, vec![(sandbox::not_made(&io::Error::other(cause.clone())), [0; 2])]);
         }
-        let setting = Setting {
-            task,
-            site_folder: &self.site_folder,
-            attempt_folder: &self.attempts.folder(attempt),
-            confined: self.confinement.is_ok(),
-        };
-        let spawned = match &self.confinement {
-            Err(cause) if !task.trusted => Err(io::Error::other(cause.clone())),
-            _ => sandbox::spawn(&setting),
-        };
-        match spawned {
-            Ok(child) => {
-                let outputs = [(child.stdout, Stream::Stdout), (child.stderr, Stream::Stderr)]
-                    .map(|(pipe, stream)| Output::new(pipe, self.attempts.log(attempt, stream)));
-                let (limit, memory, deadline) =
-                    (task.limit, task.memory, Instant::now() + task.limit);
-                if self.running.is_empty() {
-                    self.next_memory_check = Instant::now() + MEMORY_CHECK;
-                }
-                self.running.insert(
-                    attempt.clone(),
-                    Running {
-                        init: child.pid,
-                        exited: child.exited,
-                        status: child.status,
-                        outputs,
-                        limit,
-                        memory,
-                        deadline,
-                        stopped: None,
-                    },
-                );
-            }
-            Err(error) => self.end(
-                attempt,
-                Ending::NotStarted {
-                    code: 125,
-                    cause: format!("its sandbox could not be made: {error}"),
-                },
-            ),
+        if self.running.is_empty() {
+            self.next_memory_check = Instant::now() + MEMORY_CHECK;
+        }
+        let mut running =
+            Running::start(work, &self.attempts, &self.site_folder, self.confinement.is_ok());
+        self.last_number += 1;
+        let watched = running.ranks.iter().try_for_each(|(child, _)| {
+            let pipes = child.pipes.iter().flatten().map(AsFd::as_fd);
+            let mut all =
+                pipes.chain(child.line.iter().map(AsFd::as_fd)).chain([child.exited.as_fd()]);
+            all.try_for_each(|source| self.watch(source, self.last_number, EventFlags::IN))
+        });
+        watched.unwrap_or_else(|error| running.stop(sandbox::not_made(&error)));
+        let has_ended = running.has_ended();
+        self.numbers.insert(attempt.clone(), self.last_number);
+        self.running.insert(self.last_number, running);
+        if has_ended {
+            self.attend(self.last_number);
         }
     }
 
-    fn stop(&mut self, attempt: &Attempt) {
-        if let Some(running) = self.running.get_mut(attempt) {
+    fn stop(&mut self, attempt: &Attempt, tasks: usize) {
+        if let Some(running) =
+            self.numbers.get(attempt).and_then(|number| self.running.get_mut(number))
+        {
             running.stop(Ending::Cancelled);
-        } else if self.claim(attempt) {
-            self.end(attempt, Ending::Cancelled);
+        } else if self.claim(attempt, tasks) {
+            self.end(attempt, Vec::new());
         }
     }
 
-    fn attend(&mut self, attempt: &Attempt) {
-        let Some(running) = self.running.get_mut(attempt) else { return };
-        let has_exited = rustix::event::poll(
-            &mut [PollFd::new(&running.exited, PollFlags::IN)],
-            Some(&Timespec::default()),
-        ) == Ok(1);
-        if !has_exited {
-            if running.outputs.each_mut().map(Output::pump).contains(&true) {
-                self.report(&Report::Output(attempt.clone()));
-            }
-            return;
+    /// Says whether that attempt was running, and has no init that is leaving.
+    fn attend(&mut self, number: u64) -> bool {
+        let Some(running) = self.running.get_mut(&number) else { return false };
+        let (has_output, attempt) = (running.attend(&mut self.buffer), running.attempt.clone());
+        self.leaving.append(&mut running.leaving);
+        if running.has_ended() {
+            let done = std::mem::take(&mut running.done);
+            self.running.remove(&number);
+            self.numbers.remove(&attempt);
+            self.end(&attempt, done);
+        } else if has_output {
+            self.report(&Report::Output(attempt));
         }
-        let reported = collect(running.init, &mut running.status);
-        running.outputs.iter_mut().for_each(|output| while output.pump() {});
-        let ending =
-            running.stopped.take().or(reported).unwrap_or(Ending::Signalled(libc::SIGKILL));
-        if let Ending::NotStarted { cause, .. } = &ending {
-            running.outputs[1].append(format!("{cause}\n").as_bytes());
-        }
-        self.running.remove(attempt);
-        self.end(attempt, ending);
+        self.leaving.is_empty()
     }
 
-    fn end(&mut self, attempt: &Attempt, ending: Ending) {
+    fn end(&mut self, attempt: &Attempt, done: Vec<Done>) {
         // If this fails and the peer is down too, the attempt is later reported as lost, not run again.
-        let _ = self.attempts.save_ending(attempt, &ending);
-        self.report(&Report::Ended(attempt.clone(), ending));
+        let _ = self.attempts.save_ending(attempt, &done);
+        self.report(&Report::Ended(
+            attempt.clone(),
+            done.into_iter().map(|(ending, _)| ending).collect(),
+        ));
     }
 
     fn enforce_limits(&mut self) {
-        let (now, confined) = (Instant::now(), self.confinement.is_ok());
-        let is_watched = self.next_memory_check <= now
-            && self.running.values().any(|running| running.memory.is_some());
-        let processes = is_watched.then(Processes::read);
+        let now = Instant::now();
+        let is_watched =
+            self.next_memory_check <= now && self.running.values().any(Running::has_memory_limit);
+        let (processes, mut closed) = (is_watched.then(Processes::read), Vec::new());
         for running in self.running.values_mut() {
-            let init = running.init.as_raw_nonzero().get();
-            if let Some(limit) = running.memory.filter(|limit| {
-                processes.as_ref().is_some_and(|all| all.use_more_than(init, *limit))
-            }) {
-                running.stopped.get_or_insert(Ending::OutOfMemory(limit));
-                running.deadline = now;
-            }
-            if running.deadline <= now && running.stopped.is_some() {
-                sandbox::kill(running.init, confined);
-                running.deadline = now + MEMORY_CHECK;
-            } else if running.deadline <= now {
-                running.stop(Ending::TimeLimit(running.limit));
+            if running.enforce_limits(now, processes.as_ref()) {
+                closed.extend(
+                    running.closed().map(|early| Report::Closed(running.attempt.clone(), early)),
+                );
             }
         }
+        closed.iter().for_each(|closed| self.report(closed));
         if is_watched {
             // On a host with very many processes, watching takes at most a twentieth of one core.
             self.next_memory_check = now + MEMORY_CHECK.max(now.elapsed() * 20);
         }
     }
-}
-
-impl Running {
-    fn stop(&mut self, why: Ending) {
-        if self.stopped.is_none() {
-            (self.stopped, self.deadline) = (Some(why), Instant::now() + GRACE);
-            sandbox::terminate(self.init);
-        }
-    }
-}
-
-/// Reaps an init, and reads the ending that it reported.
-fn collect(init: Pid, status: &mut File) -> Option<Ending> {
-    let _ = rustix::io::retry_on_intr(|| process::waitpid(Some(init), WaitOptions::empty()));
-    let mut bytes = Vec::new();
-    let _ = status.read_to_end(&mut bytes);
-    codec::decode(STATUS_FORMAT, &bytes).ok()
 }

@@ -8,6 +8,7 @@ mod machine;
 mod rdf;
 mod source;
 mod spreadsheet;
+pub mod swf;
 
 pub use description::{Description, Problem, site_iri, site_term};
 pub use rdf::MAX_TRIPLES;

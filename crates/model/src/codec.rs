@@ -61,6 +61,16 @@ pub fn frame_length(header: [u8; 4], limit: usize) -> Result<usize, DecodeError>
     Ok(length)
 }
 
+/// The bodies of the whole [`frame`]s at the start of `bytes`.
+pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (header, rest) = bytes.split_first_chunk()?;
+        let body;
+        (body, bytes) = rest.split_at_checked(u32::from_be_bytes(*header) as usize)?;
+        Some(body)
+    })
+}
+
 /// The first 64 bits of a hash.
 pub fn leading_bits(hash: &[u8]) -> u64 {
     hash.iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))

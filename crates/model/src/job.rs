@@ -7,6 +7,7 @@ use crate::{
     units::{Quantity, format_duration, format_size},
 };
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 use std::{fmt, time::Duration};
 
 pub const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -15,6 +16,13 @@ pub const MAX_TIME_LIMIT: Duration = Duration::from_secs(366 * 86_400);
 pub const MAX_LAUNCH_BYTES: usize = 1 << 20;
 /// How long a job has between SIGTERM and SIGKILL. Calendars allow for it.
 pub const GRACE: Duration = Duration::from_secs(3);
+
+/// A batch of an array's tasks starts no further task after this long. Calendars allow for it.
+pub const BATCH_WINDOW: Duration = Duration::from_secs(1);
+pub const MAX_BATCH: u32 = 1024;
+pub const MAX_ARRAY: u32 = 1_000_000;
+pub const MAX_MACHINES: u32 = 4096;
+pub const MAX_RETRIES: u32 = 100;
 
 /// Written `lyon-12`: the twelfth job submitted at lyon.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -37,7 +45,7 @@ impl fmt::Display for JobId {
     }
 }
 
-/// One grant of a job. It is started at most once, anywhere.
+/// One grant of a job, or of a batch of an array's tasks. It is started at most once, anywhere.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Attempt {
     pub job: JobId,
@@ -83,16 +91,30 @@ impl Resources {
     }
 }
 
+/// Some machines that are asked alike.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Demand {
+    /// Empty unless the job has named groups.
+    pub group: SmolStr,
+    pub machines: u32,
+    /// The user's condition, joined with [`Resources::clauses`].
+    pub filter: Expr,
+    pub resources: Resources,
+}
+
 /// What a site needs to know of a job to find it room.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ask {
     pub user: UserName,
-    /// The user's condition, joined with [`Resources::clauses`].
-    pub filter: Expr,
-    pub resources: Resources,
+    pub demands: Vec<Demand>,
     pub limit: Duration,
 }
 
+impl Ask {
+    pub fn machines(&self) -> u32 {
+        self.demands.iter().fold(0, |sum, demand| sum.saturating_add(demand.machines))
+    }
+}
 /// What to run. Only the site that is granted the job sees it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
@@ -117,6 +139,16 @@ pub enum Ending {
 }
 
 impl Ending {
+    pub const SUCCESS: Self = Self::Exited(0);
+
+    /// Whether `--retries` applies. A command that cannot be found fails once.
+    pub fn may_be_retried(&self) -> bool {
+        !matches!(
+            self,
+            Self::Exited(0) | Self::Cancelled | Self::NotStarted { code: 126 | 127, .. }
+        )
+    }
+
     pub fn state(&self) -> &'static str {
         match self {
             Self::Exited(0) => "succeeded",

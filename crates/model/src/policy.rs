@@ -74,6 +74,11 @@ pub enum Runners {
 }
 
 impl Runners {
+    /// The one machine that runs jobs, if only one does.
+    pub fn only(&self) -> Option<&SmolStr> {
+        if let Self::Host(host) = self { Some(host) } else { None }
+    }
+
     pub fn include(&self, machine: &str) -> bool {
         match self {
             Self::None => false,

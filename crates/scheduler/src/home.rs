@@ -1,515 +1,544 @@
-//! This site as the home of its users' jobs. Only the home grants a job, and only once at a time.
+//! This site as the home of its users' jobs. Only the home grants a task, and only once at a time.
+
+mod attempt;
+mod filing;
+mod inquiry;
+mod job;
+mod predict;
+mod search;
+mod span;
+mod waiting;
+mod whole;
+
+pub use attempt::{Leg, Try};
+pub use job::{Job, Span, Spec, Submission, Tasks};
+pub use search::{Candidate, Candidates, Layout};
+pub use span::MAX_SPANNED_SITES;
+pub use waiting::Waiting;
 
 use crate::{
-    Record, Step, Time,
-    protocol::{HoldId, Message, Placement, RENEWAL},
+    Key, Placement, Record, Time, Turn,
+    agenda::Agenda,
+    protocol::{Answer, Progress, Serial, ToHome, ToSite},
 };
 use gridlore_model::{
     SiteName,
-    job::{Ask, Attempt, Ending, GRACE, JobId, Launch},
-    text::some_of,
-    units::format_duration,
+    job::{Attempt, BATCH_WINDOW, Ending, JobId, MAX_BATCH},
 };
-use serde::{Deserialize, Serialize};
+use predict::Predictor;
+use search::{Search, Seeker};
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    time::Duration,
+    sync::Arc,
 };
 
-/// A job starts with a ticket at its best candidate. It gets three times as many whenever all have
-/// said that it must wait, or this long has passed.
-const WIDEN: Duration = Duration::from_millis(250);
-const MAX_TICKETS: usize = 27;
-const RETRY: Duration = Duration::from_secs(1);
-const REDISCOVER: Duration = Duration::from_secs(15);
-/// A site that has been silent for this long after a job must have ended has lost it.
-const LOST_AFTER: Duration = Duration::from_secs(120);
-const MAX_ACTIVE_JOBS: usize = 200_000;
+const MAX_ACTIVE_JOBS: usize = 1_000_000;
+/// The oldest ended jobs are forgotten once there are more, or they have more attempts together.
 const MAX_ENDED_JOBS: usize = 50_000;
+const MAX_ENDED_TRIES: usize = 1_000_000;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Job {
-    pub id: JobId,
-    pub ask: Ask,
-    /// The user's own words for the machines that it needs.
-    pub condition: String,
-    pub launch: Launch,
-    pub submitted: Time,
-    /// How many times it has been granted.
-    pub attempts: u32,
-    pub cancelling: bool,
-    pub phase: Phase,
-}
+/// The end of a job moves no more of the jobs that wait than this.
+const MAX_REWEIGHED: usize = 256;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Phase {
-    Queued,
-    /// `started` stays `None` until the site has answered.
-    Granted {
-        site: SiteName,
-        hold: HoldId,
-        at: Time,
-        started: Option<(Time, Placement)>,
-    },
-    Ended {
-        site: Option<SiteName>,
-        started: Option<(Time, Placement)>,
-        at: Time,
-        ending: Ending,
-    },
-}
+/// A job's number, and the place of an attempt among its attempts.
+type TryKey = (u64, usize);
 
-impl Job {
-    pub fn attempt(&self) -> Attempt {
-        Attempt { job: self.id.clone(), number: self.attempts }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Waiting {
-    pub expected_start: Option<Time>,
-    pub reason: Option<String>,
-}
-
-enum Answer {
-    None,
-    Queued { start: Option<Time>, reason: String },
-    Refused(String),
-}
-
-struct Ticket {
-    answer: Answer,
-    renew_at: Time,
-    /// Renewals since the last answer.
-    unanswered: u32,
-}
-
-/// What a job that has not ended needs besides its record. A restart rebuilds it.
-struct Active {
-    candidates: Vec<SiteName>,
-    tickets: BTreeMap<SiteName, Ticket>,
-    width: usize,
-    widen_at: Time,
-    discover_at: Time,
-    heard: Time,
-    due: Time,
+/// When the sites of an attempt that is not over are next prompted.
+#[derive(Default)]
+struct Prompts {
+    due: Option<Time>,
+    sent: u32,
+    /// Whether a site may have lost it.
+    doubts: bool,
 }
 
 pub struct Home {
     site: SiteName,
-    pub jobs: BTreeMap<u64, Job>,
-    active: BTreeMap<u64, Active>,
-    agenda: BTreeSet<(Time, u64)>,
+    jobs: BTreeMap<u64, Job>,
+    seekers: BTreeMap<u64, Box<Seeker>>,
+    seeking: Agenda<u64>,
+    open: BTreeMap<TryKey, Prompts>,
+    prompting: Agenda<TryKey>,
+    /// The legs that were given up while they may be running: until when they may, and what ends them.
+    disowned: BTreeMap<(TryKey, SiteName), (Time, ToSite)>,
     ended: VecDeque<u64>,
+    ended_tries: usize,
+    predictor: Predictor,
+    /// The jobs that wait, by what their predictions rest on.
+    alike: BTreeSet<(predict::Kind, u64)>,
 }
 
 impl Home {
-    pub fn new(site: SiteName, now: Time, jobs: Vec<Job>) -> Self {
+    pub(crate) fn new(
+        site: SiteName,
+        now: Time,
+        mut submissions: Vec<Submission>,
+        mut tries: Vec<Try>,
+    ) -> Self {
+        let (
+            jobs,
+            seekers,
+            seeking,
+            open,
+            prompting,
+            disowned,
+            ended,
+            ended_tries,
+            predictor,
+            alike,
+        ) = Default::default();
         let mut this = Self {
             site,
-            jobs: BTreeMap::new(),
-            active: BTreeMap::new(),
-            agenda: BTreeSet::new(),
-            ended: VecDeque::new(),
+            jobs,
+            seekers,
+            seeking,
+            open,
+            prompting,
+            disowned,
+            ended,
+            ended_tries,
+            predictor,
+            alike,
         };
-        for job in jobs {
-            match job.phase {
-                Phase::Ended { .. } => this.ended.push_back(job.id.number),
-                _ => this.activate(now, job.id.number, Vec::new(), now),
+        submissions.sort_unstable_by_key(|submission| submission.number);
+        tries.sort_unstable_by_key(|tried| (tried.job, tried.number));
+        let mut tries = tries.into_iter().peekable();
+        for submission in submissions {
+            let number = submission.number;
+            let own = std::iter::from_fn(|| tries.next_if(|tried| tried.job == number));
+            let job = Job::new(submission, own.collect());
+            for (index, tried) in job.tries.iter().enumerate() {
+                if tried.ended_at().is_none() {
+                    this.open
+                        .insert((number, index), Prompts { doubts: true, ..Prompts::default() });
+                    this.prompt_at((number, index), Some(now));
+                }
+                this.learn(job.spec(), tried);
+                this.disown((number, index), job.spec(), tried, now);
             }
-            this.jobs.insert(job.id.number, job);
+            if job.has_ended() {
+                this.ended.push_back(number);
+                this.ended_tries += job.tries.len();
+            } else {
+                this.seek(&job, Arc::default());
+            }
+            this.jobs.insert(number, job);
         }
         this
     }
 
-    fn activate(&mut self, now: Time, number: u64, candidates: Vec<SiteName>, discover_at: Time) {
-        let active = Active {
-            candidates,
-            tickets: BTreeMap::new(),
-            width: 1,
-            widen_at: now + WIDEN,
-            discover_at,
-            heard: now,
-            due: now,
-        };
-        self.active.insert(number, active);
-        self.agenda.insert((now, number));
+    pub fn job(&self, number: u64) -> Option<&Job> {
+        self.jobs.get(&number)
     }
 
-    fn wake(&mut self, number: u64, at: Time) {
-        if let Some(active) = self.active.get_mut(&number) {
-            self.agenda.remove(&(std::mem::replace(&mut active.due, at), number));
-            self.agenda.insert((at, number));
+    /// Newest first.
+    pub fn jobs_before(&self, number: u64) -> impl Iterator<Item = &Job> {
+        self.jobs.range(..number).rev().map(|(_, job)| job)
+    }
+
+    /// The jobs that have not ended, and so may need candidates.
+    pub fn active(&self) -> impl ExactSizeIterator<Item = (u64, &Arc<Spec>)> {
+        self.seekers.iter().map(|(number, seeker)| (*number, &seeker.search.spec))
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        !self.seekers.is_empty() || !self.disowned.is_empty()
+    }
+
+    pub(crate) fn partners(&self) -> impl Iterator<Item = &SiteName> {
+        let tries = self.open.keys().map(|(job, index)| &self.jobs[job].tries[*index]);
+        let legs = tries.flat_map(|tried| &tried.legs).map(|leg| &leg.site);
+        let filed = self.seekers.values().flat_map(|seeker| seeker.sites());
+        legs.chain(filed).filter(|site| **site != self.site)
+    }
+
+    fn open_tries(&self, number: u64) -> impl Iterator<Item = usize> + Clone {
+        self.open.range((number, 0)..(number + 1, 0)).map(|((_, index), _)| *index)
+    }
+
+    fn attempt(&self, (number, index): TryKey) -> Attempt {
+        Attempt { job: JobId { home: self.site.clone(), number }, number: index as u32 + 1 }
+    }
+
+    fn seek(&mut self, job: &Job, candidates: Arc<Candidates>) {
+        let Submission { number, spec, at, .. } = &job.submission;
+        let id = JobId { home: self.site.clone(), number: *number };
+        let last_grant = job.tries.last().filter(|_| spec.array.is_some()).map(|tried| tried.at);
+        let since = last_grant.unwrap_or(*at + spec.begin);
+        let mut search = Search {
+            id,
+            spec: spec.clone(),
+            candidates,
+            weight: 0,
+            run_time: self.predictor.run_time(&spec.ask),
+            since,
+            avoid: None,
+        };
+        search.weight = self.predictor.weight(&spec.ask, search.whole_sites().count());
+        self.alike.insert((predict::kind(&spec.ask), *number));
+        let (whole, spanning, due, reweighed) = Default::default();
+        self.seekers.insert(*number, Box::new(Seeker { search, whole, spanning, due, reweighed }));
+        self.seek_at(*number, Some(since));
+    }
+
+    fn seek_at(&mut self, number: u64, at: Option<Time>) {
+        if let Some(seeker) = self.seekers.get_mut(&number) {
+            self.seeking.set(&number, &mut seeker.due, at.map(|at| at.max(seeker.search.since)));
         }
     }
 
-    /// `None` if too many jobs are waiting.
-    pub fn submit(
+    fn prompt_at(&mut self, key: TryKey, at: Option<Time>) {
+        if let Some(prompts) = self.open.get_mut(&key) {
+            self.prompting.set(&key, &mut prompts.due, at);
+        }
+    }
+
+    pub(crate) fn submit(
         &mut self,
-        now: Time,
-        ask: Ask,
-        condition: String,
-        launch: Launch,
-        candidates: Vec<SiteName>,
-        step: &mut Step,
+        spec: Spec,
+        candidates: Arc<Candidates>,
+        turn: &mut Turn,
     ) -> Option<JobId> {
-        if self.active.len() >= MAX_ACTIVE_JOBS {
+        if self.seekers.len() >= MAX_ACTIVE_JOBS {
             return None;
         }
-        let id = JobId {
-            home: self.site.clone(),
-            number: self.jobs.last_key_value().map_or(1, |(last, _)| last + 1),
-        };
-        let job = Job {
-            id: id.clone(),
-            ask,
-            condition,
-            launch,
-            submitted: now,
-            attempts: 0,
-            cancelling: false,
-            phase: Phase::Queued,
-        };
-        step.records.push(Record::Job(Box::new(job.clone())));
-        self.jobs.insert(id.number, job);
-        self.activate(now, id.number, candidates, now + REDISCOVER);
-        Some(id)
+        let number = self.jobs.last_key_value().map_or(1, |(last, _)| last + 1);
+        let submission = Submission { number, spec: Arc::new(spec), at: turn.now, cancelled: None };
+        turn.save(Record::Submission(submission.clone()));
+        let job = Job::new(submission, Vec::new());
+        self.seek(&job, candidates);
+        self.jobs.insert(number, job);
+        Some(JobId { home: self.site.clone(), number })
     }
 
-    pub fn set_candidates(&mut self, now: Time, number: u64, sites: Vec<SiteName>) {
-        let Some(active) = self.active.get_mut(&number) else { return };
-        // A site that refused is asked again, and one that is gone gives up its place.
-        active.tickets.retain(|site, ticket| match ticket.answer {
-            Answer::Refused(_) => false,
-            _ => sites.contains(site) || ticket.unanswered < 2,
-        });
-        if sites.is_empty() {
-            active.discover_at = now + 2 * RETRY;
-        }
-        active.candidates = sites;
-        if self.jobs[&number].phase == Phase::Queued {
-            self.wake(number, now);
+    pub(crate) fn set_candidates(
+        &mut self,
+        number: u64,
+        candidates: Arc<Candidates>,
+        turn: &mut Turn,
+    ) {
+        let seeker = self.seekers.get_mut(&number);
+        if let Some(seeker) = seeker.filter(|seeker| seeker.search.candidates != candidates) {
+            seeker.set_candidates(candidates, turn);
+            let search = &mut seeker.search;
+            search.weight = self.predictor.weight(&search.spec.ask, search.whole_sites().count());
+            self.seek_at(number, Some(turn.now));
         }
     }
 
-    pub fn refile(&mut self, now: Time, site: &SiteName) {
-        let mut affected = Vec::new();
-        for (number, active) in &mut self.active {
-            let ticket = active.tickets.get_mut(site).map(|ticket| ticket.renew_at = now);
-            if ticket.is_some()
-                || matches!(&self.jobs[number].phase, Phase::Granted { site: at, .. } if at == site)
-            {
-                affected.push(*number);
-            }
-        }
-        affected.into_iter().for_each(|number| self.wake(number, now));
-    }
-
-    pub fn cancel(&mut self, now: Time, number: u64, step: &mut Step) {
-        match self.jobs.get_mut(&number) {
-            Some(Job { phase: Phase::Queued, .. }) => self.end(
-                number,
-                Phase::Ended { site: None, started: None, at: now, ending: Ending::Cancelled },
-                step,
-            ),
-            Some(job @ Job { phase: Phase::Granted { .. }, cancelling: false, .. }) => {
-                job.cancelling = true;
-                step.records.push(Record::Job(Box::new(job.clone())));
-                self.wake(number, now);
-            }
-            _ => {}
-        }
-    }
-
-    fn set_phase(&mut self, number: u64, phase: Phase, step: &mut Step) {
-        if let Some(job) = self.jobs.get_mut(&number) {
-            job.phase = phase;
-            step.records.push(Record::Job(Box::new(job.clone())));
-        }
-    }
-
-    fn withdraw(&mut self, number: u64, except: Option<&SiteName>, step: &mut Step) {
-        let Some(active) = self.active.get_mut(&number) else { return };
-        let filed =
-            std::mem::take(&mut active.tickets).into_keys().filter(|site| Some(site) != except);
-        step.messages.extend(
-            filed.map(|site| (site, Message::Withdraw(JobId { home: self.site.clone(), number }))),
-        );
-    }
-
-    fn end(&mut self, number: u64, phase: Phase, step: &mut Step) {
-        self.withdraw(number, None, step);
-        self.set_phase(number, phase, step);
-        if let Some(active) = self.active.remove(&number) {
-            self.agenda.remove(&(active.due, number));
-            self.ended.push_back(number);
-        }
-        // The newest job always stays, because the next number follows from it.
-        let newest = self.jobs.last_key_value().map(|(newest, _)| *newest);
-        if self.ended.len() > MAX_ENDED_JOBS
-            && let Some(oldest) = self.ended.pop_front().filter(|oldest| Some(*oldest) != newest)
-        {
-            self.jobs.remove(&oldest);
-            step.records.push(Record::ForgetJob(oldest));
-        }
-    }
-
-    pub fn receive(&mut self, now: Time, from: &SiteName, message: Message, step: &mut Step) {
-        let JobId { home, number } = message.job().clone();
-        if home != self.site {
+    pub(crate) fn cancel(&mut self, number: u64, turn: &mut Turn) {
+        let job = self.jobs.get_mut(&number);
+        let Some(job) = job.filter(|job| !job.has_ended() && job.submission.cancelled.is_none())
+        else {
             return;
-        }
-        let job = self.jobs.get(&number);
-        let is_current = |attempt: &Attempt| job.is_some_and(|job| job.attempts == attempt.number);
-        let phase = job.map(|job| job.phase.clone());
-        let ticket = self.active.get_mut(&number).and_then(|active| active.tickets.get_mut(from));
-        match (message, phase, ticket) {
-            (Message::Queued { starts_in, reason, .. }, Some(Phase::Queued), Some(ticket)) => {
-                ticket.answer = Answer::Queued {
-                    start: starts_in.and_then(|wait| now.checked_add(wait)),
-                    reason,
-                };
-                if std::mem::take(&mut ticket.unanswered) > 0 {
-                    ticket.renew_at = now + RENEWAL;
-                    self.wake(number, now);
-                }
-            }
-            (Message::Refused { reason, .. }, Some(Phase::Queued), Some(ticket)) => {
-                (ticket.answer, ticket.unanswered) = (Answer::Refused(reason), 0);
-                self.wake(number, now);
-            }
-            // The first offer is the one that starts soonest.
-            (Message::Offer { hold, .. }, Some(Phase::Queued), Some(_)) => {
-                self.jobs.entry(number).and_modify(|job| job.attempts += 1);
-                self.set_phase(
-                    number,
-                    Phase::Granted { site: from.clone(), hold, at: now, started: None },
-                    step,
-                );
-                self.withdraw(number, Some(from), step);
-                self.hear(now, number, Duration::ZERO);
-            }
-            // A late word from the site that was granted the job must not have its hold withdrawn.
-            (
-                Message::Offer { .. } | Message::Queued { .. },
-                Some(Phase::Granted { site, started: None, .. }),
-                _,
-            ) if site == *from => {}
-            (Message::Offer { job, .. } | Message::Queued { job, .. }, ..) => {
-                step.messages.push((from.clone(), Message::Withdraw(job)))
-            }
-            (
-                Message::Started { attempt, placement, ago },
-                Some(Phase::Granted { site, hold, at, started }),
-                _,
-            ) if site == *from && is_current(&attempt) => {
-                if started.is_none() {
-                    self.set_phase(
-                        number,
-                        Phase::Granted {
-                            site,
-                            hold,
-                            at,
-                            started: Some((now.saturating_sub(ago).max(at), placement)),
-                        },
-                        step,
-                    );
-                }
-                self.hear(now, number, if self.jobs[&number].cancelling { RETRY } else { RENEWAL });
-            }
-            (Message::Declined(attempt), Some(Phase::Granted { site, started, .. }), _)
-                if site == *from && is_current(&attempt) =>
-            {
-                if started.is_some() {
-                    let ending = Ending::Lost(format!("{site} no longer knows of it"));
-                    self.end(
-                        number,
-                        Phase::Ended { site: Some(site), started, at: now, ending },
-                        step,
-                    );
-                } else if self.jobs[&number].cancelling {
-                    self.end(
-                        number,
-                        Phase::Ended {
-                            site: None,
-                            started: None,
-                            at: now,
-                            ending: Ending::Cancelled,
-                        },
-                        step,
-                    );
-                } else {
-                    self.set_phase(number, Phase::Queued, step);
-                    self.hear(now, number, Duration::ZERO);
-                }
-            }
-            (Message::Ended { attempt, placement, ran, ago, ending }, phase, _) => {
-                // A site that comes back with the real ending corrects a job that was given up as lost.
-                if let Some(
-                    Phase::Granted { site, .. }
-                    | Phase::Ended { site: Some(site), ending: Ending::Lost(_), .. },
-                ) = phase
-                    && site == *from
-                    && is_current(&attempt)
-                {
-                    let submitted = self.jobs[&number].submitted;
-                    let at = now.saturating_sub(ago).max(submitted);
-                    let started = Some((at.saturating_sub(ran).max(submitted), placement));
-                    self.end(number, Phase::Ended { site: Some(site), started, at, ending }, step);
-                }
-                step.messages.push((from.clone(), Message::Collected(attempt)));
-            }
-            _ => {}
-        }
-    }
-
-    fn hear(&mut self, now: Time, number: u64, next_in: Duration) {
-        self.active.entry(number).and_modify(|active| active.heard = now);
-        self.wake(number, now + next_in);
-    }
-
-    pub fn advance(&mut self, now: Time, step: &mut Step) -> Option<Time> {
-        while let Some(&(_, number)) = self.agenda.first().filter(|(due, _)| *due <= now) {
-            let (job, active) = (
-                &self.jobs[&number],
-                self.active.get_mut(&number).expect("the agenda lists active jobs"),
-            );
-            let next = match &job.phase {
-                Phase::Granted { site, hold, at, started } => {
-                    let silence = now - active.heard;
-                    if silence > LOST_AFTER
-                        && (job.cancelling || now > *at + job.ask.limit + GRACE + LOST_AFTER)
-                    {
-                        let ending = Ending::Lost(format!(
-                            "{site} has not answered for {}",
-                            format_duration(silence)
-                        ));
-                        self.end(
-                            number,
-                            Phase::Ended {
-                                site: Some(site.clone()),
-                                started: started.clone(),
-                                at: now,
-                                ending,
-                            },
-                            step,
-                        );
-                        continue;
-                    }
-                    step.messages.push((
-                        site.clone(),
-                        match started.is_some() || job.cancelling {
-                            true => Message::Poll {
-                                attempt: job.attempt(),
-                                hold: *hold,
-                                stop: job.cancelling,
-                            },
-                            false => Message::Grant {
-                                attempt: job.attempt(),
-                                hold: *hold,
-                                launch: job.launch.clone(),
-                            },
-                        },
-                    ));
-                    now + silence.clamp(RETRY / 2, RENEWAL)
-                }
-                _ => active.file(now, job, step),
-            };
-            self.wake(number, next);
-        }
-        self.agenda.first().map(|(due, _)| *due)
-    }
-
-    pub fn waiting(&self, now: Time, number: u64) -> Option<Waiting> {
-        let (job, active) = (self.jobs.get(&number)?, self.active.get(&number)?);
-        let because = |reason: String| Some(Waiting { expected_start: None, reason: Some(reason) });
-        if let Phase::Granted { site, started, .. } = &job.phase {
-            let silence = now.saturating_sub(active.heard);
-            return match (job.cancelling, started) {
-                _ if silence > RENEWAL + 5 * RETRY => {
-                    let cancel =
-                        if job.cancelling { ", and will be told to cancel it" } else { "" };
-                    because(format!(
-                        "{site} has been unreachable for {}{cancel}; the job may be running or have ended",
-                        format_duration(silence)
-                    ))
-                }
-                (true, _) => because("it is being cancelled".into()),
-                (false, None) => because(format!("it is starting at {site}")),
-                (false, Some(_)) => None,
-            };
-        }
-        let answers = || active.tickets.iter().filter(|(_, ticket)| ticket.unanswered < 3);
-        let queued = answers().filter_map(|(site, ticket)| match &ticket.answer {
-            Answer::Queued { start, reason } => Some((*start, site, reason)),
-            _ => None,
-        });
-        if let Some((start, site, reason)) =
-            queued.min_by_key(|(start, ..)| start.unwrap_or(Time::MAX))
-        {
-            return Some(Waiting {
-                expected_start: start.map(|start| start.max(now)),
-                reason: Some(format!("at {site}, {reason}")),
+        };
+        job.submission.cancelled = Some(turn.now);
+        turn.save(Record::Submission(job.submission.clone()));
+        for index in self.open_tries(number).collect::<Vec<_>>() {
+            self.change_try((number, index), turn, |tried, _, _| {
+                !std::mem::replace(&mut tried.is_stopping, true)
             });
         }
-        let each = active.tickets.iter().map(|(site, ticket)| match &ticket.answer {
-            Answer::Refused(reason) => format!("{site} refused: {reason}"),
-            _ => format!("{site} has not answered yet"),
-        });
-        because(if active.tickets.is_empty() {
-            "no site that could run it is on offer now".into()
-        } else {
-            some_of(each, 3)
-        })
+        self.review(number, turn);
     }
-}
 
-impl Active {
-    /// Files and renews the tickets that are due, and returns when more will be.
-    fn file(&mut self, now: Time, job: &Job, step: &mut Step) -> Time {
-        if self.discover_at <= now {
-            self.discover_at = now + REDISCOVER;
-            step.discover.push((job.id.number, job.ask.clone()));
+    /// Says again to a site what it has not confirmed, or after its restart everything.
+    pub(crate) fn hurry(&mut self, site: &SiteName, has_restarted: bool, turn: &mut Turn) {
+        let seekers = self.seekers.iter_mut();
+        let refiled = seekers.filter_map(|(number, seeker)| {
+            seeker.refile(site, has_restarted, turn).then_some(*number)
+        });
+        refiled
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|number| self.seek_at(number, Some(turn.now)));
+        for key in self.tries_at(site) {
+            self.open.entry(key).and_modify(|prompts| (prompts.sent, prompts.doubts) = (0, true));
+            self.prompt_at(key, Some(turn.now));
         }
-        let all_answered = !self.tickets.is_empty()
-            && self.tickets.values().all(|ticket| !matches!(ticket.answer, Answer::None));
-        if self.widen_at <= now || all_answered {
-            (self.width, self.widen_at) = ((3 * self.width).min(MAX_TICKETS), now + WIDEN);
+    }
+
+    fn disown(&mut self, key: TryKey, spec: &Spec, tried: &Try, now: Time) {
+        let (attempt, until) = (self.attempt(key), tried.deadline(spec));
+        let lost = tried.lost(&attempt).filter(|_| now < until);
+        self.disowned.extend(lost.map(|(site, stop)| ((key, site), (until, stop))));
+    }
+
+    /// Tells the sites of the legs that were given up to end them.
+    pub(crate) fn beat(&mut self, turn: &mut Turn) {
+        self.disowned.retain(|_, (until, _)| turn.now < *until);
+        self.disowned.iter().for_each(|((_, site), (_, stop))| turn.send(site, stop.clone()));
+    }
+
+    /// Has everything looked at that depends on a site which is silent.
+    pub(crate) fn doubt(&mut self, site: &SiteName, turn: &mut Turn) {
+        let seekers =
+            self.seekers.iter().filter(|(_, seeker)| seeker.sites().any(|filed| filed == site));
+        let numbers: Vec<u64> = seekers.map(|(number, _)| *number).collect();
+        numbers.into_iter().for_each(|number| self.seek_at(number, Some(turn.now)));
+        self.tries_at(site).into_iter().for_each(|key| self.prompt_at(key, Some(turn.now)));
+    }
+
+    fn tries_at(&self, site: &SiteName) -> Vec<TryKey> {
+        let is_there = |(job, index): &TryKey| {
+            self.jobs[job].tries[*index].legs.iter().any(|leg| leg.site == *site)
+        };
+        self.open.keys().copied().filter(is_there).collect()
+    }
+
+    pub(crate) fn receive(&mut self, from: &SiteName, message: ToHome, turn: &mut Turn) {
+        let number = message.job().number;
+        if message.job().home != self.site {
+            return;
         }
-        let is_open = |ticket: &&Ticket| !matches!(ticket.answer, Answer::Refused(_));
-        let room = self.width.saturating_sub(
-            self.tickets.values().filter(is_open).filter(|ticket| ticket.unanswered < 3).count(),
-        );
-        let new: Vec<SiteName> = self
-            .candidates
-            .iter()
-            .filter(|site| !self.tickets.contains_key(site))
-            .take(room)
-            .cloned()
-            .collect();
-        self.tickets.extend(
-            new.into_iter()
-                .map(|site| (site, Ticket { answer: Answer::None, renew_at: now, unanswered: 0 })),
-        );
-        for (site, ticket) in self
-            .tickets
-            .iter_mut()
-            .filter(|(_, ticket)| ticket.renew_at <= now && is_open(&&**ticket))
+        match message {
+            ToHome::Answer(id, revision, answer) => {
+                let (is_refusal, offered) = match answer {
+                    Answer::Offer { hold, .. } => (false, Some(hold)),
+                    _ => (matches!(answer, Answer::Refused(_)), None),
+                };
+                let seeker = self.seekers.get_mut(&number);
+                if !seeker.is_some_and(|seeker| seeker.hear(turn.now, from, &id, revision, answer))
+                {
+                    // A repeat of an offer that was granted must not have its hold withdrawn.
+                    let is_granted =
+                        |index: usize| self.jobs[&number].tries[index].holds(from, offered);
+                    if !is_refusal && !self.open_tries(number).any(is_granted) {
+                        search::disclaim(from, id, revision, turn);
+                    }
+                    return;
+                }
+                // An array takes every offer.
+                if let Some(hold) =
+                    offered.filter(|_| !id.is_share && self.jobs[&number].spec().array.is_some())
+                {
+                    self.grant(number, vec![(from.clone(), hold)], turn);
+                }
+            }
+            ToHome::Outlook(_, question, outlook) => {
+                let Some(seeker) = self.seekers.get_mut(&number) else { return };
+                let inquiries = seeker.whole.inquiry.iter_mut().chain(&mut seeker.spanning.inquiry);
+                inquiries.for_each(|inquiry| inquiry.hear(from, question, &outlook));
+            }
+            ToHome::Report(attempt, placements, progress) => {
+                return self.take_report(from, attempt, placements, progress, turn);
+            }
+        }
+        self.seek_at(number, Some(turn.now));
+    }
+
+    fn take_report(
+        &mut self,
+        from: &SiteName,
+        attempt: Attempt,
+        placements: Arc<[Placement]>,
+        progress: Progress,
+        turn: &mut Turn,
+    ) {
+        let (number, is_over) = (attempt.job.number, matches!(progress, Progress::Ended { .. }));
+        let key = (number, (attempt.number as usize).wrapping_sub(1));
+        let is_declined = progress == Progress::Declined;
+        if self.job(number).is_some_and(|job| key.1 < job.tries.len()) {
+            self.open.entry(key).and_modify(|prompts| prompts.doubts = false);
+            self.change_try(key, turn, |tried, spec, turn| {
+                tried.hear(turn.now, from, placements, progress, spec)
+            });
+            if is_over || is_declined {
+                self.disowned.remove(&(key, from.clone()));
+            }
+        }
+        if let Some(seeker) = self.seekers.get_mut(&number).filter(|_| is_declined) {
+            // The site may have restarted, and an array's ticket there have gone with the hold.
+            seeker.refile(from, false, turn);
+        }
+        if is_over {
+            turn.send(from, ToSite::Collected(attempt));
+        }
+    }
+
+    fn learn(&mut self, spec: &Spec, tried: &Try) {
+        let endings = tried.endings();
+        let has_run = |ending: &Ending| !matches!(ending, Ending::Cancelled | Ending::Lost(_));
+        if tried.ended_at().is_some() && !endings.is_empty() && endings.iter().all(has_run) {
+            let stretch =
+                spec.span.filter(|_| tried.legs.len() > 1).map_or(1.0, |span| span.stretch);
+            self.predictor.learn(&spec.ask, tried.ran().div_f64(stretch * endings.len() as f64));
+        }
+    }
+
+    /// Moves the jobs that wait with the same user, limit and width, if their prediction has moved far.
+    fn reweigh(&mut self, spec: &Spec, turn: &mut Turn) {
+        let kind = predict::kind(&spec.ask);
+        let alike = self.alike.range((kind.clone(), 0)..(kind, u64::MAX)).take(MAX_REWEIGHED);
+        for number in alike.map(|(_, number)| *number).collect::<Vec<_>>() {
+            let Some(seeker) = self.seekers.get_mut(&number) else { continue };
+            let weight =
+                self.predictor.weight(&seeker.search.spec.ask, seeker.search.whole_sites().count());
+            seeker.search.run_time = self.predictor.run_time(&seeker.search.spec.ask);
+            if seeker.reweigh(weight, turn) {
+                self.seek_at(number, Some(turn.now));
+            }
+        }
+    }
+
+    /// Applies a change to an attempt, and if that says that it was one, all that follows from it.
+    fn change_try(
+        &mut self,
+        key: TryKey,
+        turn: &mut Turn,
+        change: impl FnOnce(&mut Try, &Spec, &Turn) -> bool,
+    ) {
+        let Some(job) = self.jobs.get_mut(&key.0) else { return };
+        let (spec, tried) = (job.submission.spec.clone(), &mut job.tries[key.1]);
+        let (was_over, phase) = (tried.ended_at().is_some(), tried.phase());
+        let (end, counted, retried) = (tried.tasks.end, tried.early.len(), job.tasks.retries_used);
+        if !change(tried, &spec, turn) {
+            return;
+        }
+        let tried = tried.clone();
+        if was_over {
+            *job = Job::new(job.submission.clone(), std::mem::take(&mut job.tries));
+        } else {
+            job.tasks.add(tried.tasks.end..end);
+            job.settle(key.1, counted);
+        }
+        if let Some(seeker) =
+            self.seekers.get_mut(&key.0).filter(|_| job.tasks.retries_used > retried)
         {
-            ticket.renew_at = now + (RETRY * (1 << ticket.unanswered.min(4))).min(RENEWAL);
-            ticket.unanswered += 1;
-            step.messages.push((
-                site.clone(),
-                Message::Ticket {
-                    job: job.id.clone(),
-                    ask: job.ask.clone(),
-                    waited: now.saturating_sub(job.submitted),
-                },
-            ));
+            seeker.search.avoid = Some(tried.legs[0].site.clone());
         }
-        let can_widen = self.width < MAX_TICKETS
-            && self.candidates.iter().any(|site| !self.tickets.contains_key(site));
-        let renewals = self.tickets.values().filter(is_open).map(|ticket| ticket.renew_at);
-        renewals.chain(can_widen.then_some(self.widen_at)).fold(self.discover_at, Time::min)
+        if tried.ended_at().is_some() {
+            self.prompt_at(key, None);
+            self.open.remove(&key);
+            self.learn(&spec, &tried);
+            self.reweigh(&spec, turn);
+        } else if tried.phase() != phase {
+            self.open.entry(key).and_modify(|prompts| prompts.sent = 0);
+            self.prompt_at(key, Some(turn.now));
+        }
+        self.disown(key, &spec, &tried, turn.now);
+        turn.save(Record::Try(tried));
+        self.review(key.0, turn);
+    }
+
+    /// Has a job's tickets follow its waiting tasks, and retires it if it has ended.
+    fn review(&mut self, number: u64, turn: &mut Turn) {
+        let (Some(job), Some(seeker)) = (self.jobs.get(&number), self.seekers.get_mut(&number))
+        else {
+            return;
+        };
+        if job.is_waiting() {
+            return self.seek_at(number, Some(turn.now));
+        }
+        self.alike.remove(&(predict::kind(&job.spec().ask), number));
+        seeker.withdraw(turn);
+        self.seeking.set(&number, &mut seeker.due, None);
+        if !job.has_ended() {
+            return;
+        }
+        self.seekers.remove(&number);
+        self.ended.push_back(number);
+        self.ended_tries += job.tries.len();
+        while self.ended.len() > 2
+            && (self.ended.len() > MAX_ENDED_JOBS || self.ended_tries > MAX_ENDED_TRIES)
+        {
+            // The newest job always stays, because the next number follows from it.
+            let is_newest =
+                self.ended.front() == self.jobs.last_key_value().map(|(newest, _)| newest);
+            let oldest = self.ended.remove(usize::from(is_newest));
+            let Some((oldest, job)) = oldest.and_then(|oldest| self.jobs.remove_entry(&oldest))
+            else {
+                break;
+            };
+            self.ended_tries -= job.tries.len();
+            job.tries.iter().for_each(|tried| turn.forget(Key::Try(oldest, tried.number)));
+            turn.forget(Key::Submission(oldest));
+        }
+    }
+
+    /// A batch should take half its window, and no more than its share of the array.
+    fn batch_size(job: &Job) -> u32 {
+        let tasks = job.spec().array.filter(|_| job.spec().ask.machines() == 1).unwrap_or(1);
+        let quick =
+            job.tasks.mean_time().map_or(1.0, |mean| BATCH_WINDOW.div_duration_f64(mean) / 2.0);
+        (quick as u32).min(tasks.div_ceil(job.open + 1)).clamp(1, MAX_BATCH)
+    }
+
+    fn grant(&mut self, number: u64, holds: Vec<(SiteName, Serial)>, turn: &mut Turn) {
+        let (Some(job), Some(seeker)) = (self.jobs.get_mut(&number), self.seekers.get_mut(&number))
+        else {
+            return;
+        };
+        let Some(tasks) = job.tasks.take(if holds.len() == 1 { Self::batch_size(job) } else { 1 })
+        else {
+            return;
+        };
+        if let [(site, _)] = &holds[..] {
+            seeker.whole.granted(&seeker.search, site);
+        }
+        if job.spec().array.is_some() {
+            seeker.search.since = turn.now;
+        }
+        let key = (number, job.tries.len());
+        let attempt = Attempt { job: seeker.search.id.clone(), number: key.1 as u32 + 1 };
+        let tried = Try::new(&attempt, tasks, turn.now, holds);
+        turn.save(Record::Try(tried.clone()));
+        tried.prompt(&attempt, job.spec(), false, turn);
+        job.tries.push(tried);
+        job.open += 1;
+        self.open.insert(key, Prompts { sent: 1, ..Prompts::default() });
+        self.prompt_at(key, Some(turn.now + filing::backoff(1)));
+        self.review(number, turn);
+    }
+
+    fn advance_search(&mut self, number: u64, turn: &mut Turn) {
+        let (job, Some(seeker)) = (&self.jobs[&number], self.seekers.get_mut(&number)) else {
+            return;
+        };
+        let Seeker { search, whole, spanning, due, .. } = &mut **seeker;
+        *due = None;
+        if !job.is_waiting() {
+            return;
+        }
+        let compare_until = match whole.choose(search, turn) {
+            Some(Ok(hold)) => return self.grant(number, vec![hold], turn),
+            other => other.and_then(Result::err),
+        };
+        if compare_until.is_none()
+            && let Some(holds) = spanning.choose(turn.now)
+        {
+            return self.grant(number, holds, turn);
+        }
+        let next = [
+            compare_until,
+            whole.advance(search, job.tasks.waiting, turn),
+            spanning.advance(search, whole.is_firm(), turn),
+        ];
+        self.seek_at(number, next.into_iter().flatten().min());
+    }
+
+    fn advance_try(&mut self, key: TryKey, turn: &mut Turn) {
+        let job = &self.jobs[&key.0];
+        let may_retry = job.tries[key.1]
+            .tasks
+            .clone()
+            .all(|task| job.tasks.retries_of(task) < job.spec().retries);
+        self.change_try(key, turn, |tried, spec, turn| tried.give_up(spec, may_retry, turn));
+        let (attempt, Some(prompts)) = (self.attempt(key), self.open.get_mut(&key)) else { return };
+        let job = &self.jobs[&key.0];
+        let is_unsettled = job.tries[key.1].prompt(&attempt, job.spec(), prompts.doubts, turn);
+        prompts.sent += 1;
+        let next = turn.now + filing::backoff(prompts.sent.min(4));
+        self.prompt_at(key, is_unsettled.then_some(next));
+    }
+
+    pub(crate) fn advance(&mut self, turn: &mut Turn) -> Option<Time> {
+        while let Some(key) = self.prompting.pop(turn.now) {
+            self.advance_try(key, turn);
+        }
+        while let Some(number) = self.seeking.pop(turn.now) {
+            self.advance_search(number, turn);
+        }
+        self.seeking.next().into_iter().chain(self.prompting.next()).min()
     }
 }

@@ -5,139 +5,217 @@
 //! repeated or reordered. An attempt starts at most once, because a grant names one hold, and a hold
 //! that is used or gone never comes back.
 //!
-//! The caller must save a [`Step`]'s records before it acts on anything else in it.
+//! The caller must save a [`Step`]'s changes before it acts on anything else in it.
 
-mod calendar;
+mod agenda;
 mod home;
-mod inventory;
+mod journal;
+mod links;
 mod protocol;
 mod provider;
 
-pub use home::{Job, Phase, Waiting};
-pub use inventory::Inventory;
-pub use protocol::{Message, Placement};
-pub use provider::{Reserved, Run};
+pub use home::{
+    Candidate, Candidates, Home, Job, Layout, Leg, MAX_SPANNED_SITES, Span, Spec, Tasks, Try,
+    Waiting,
+};
+pub use journal::{Change, Key, Record};
+pub use protocol::{Host, Message, Placement, TicketId, Unit};
+pub use provider::{Forecast, Inventory, Load, Policy, Provider, Queueing, Run, Vacancy};
 
 use gridlore_model::{
     SiteName,
-    job::{Ask, Attempt, Ending, JobId, Launch},
+    job::{Attempt, Ending, JobId},
 };
-use serde::{Deserialize, Serialize};
-use std::time::Duration;
+use links::Links;
+use protocol::Serial;
+use std::{sync::Arc, time::Duration};
 
 /// A moment on this site's own clock, which never goes back. It is never sent to another site.
 pub type Time = Duration;
 
+/// How often a peer asks the sites that it has business with whether they are there.
+pub const HEARTBEAT: Duration = Duration::from_secs(10);
+
 pub enum Event {
     Message(SiteName, Message),
-    /// The sites that could run a job, best first.
-    Candidates(u64, Vec<SiteName>),
+    /// Where a job could run now.
+    Candidates(u64, Arc<Candidates>),
     Cancel(u64),
-    /// The executor reports that an attempt and all its processes are gone, and since when.
-    Ended(Attempt, Ending, Duration),
+    /// A batch is running its last task. These are the endings of those before it.
+    Closed(Attempt, Vec<Ending>),
+    /// An attempt and all its processes are gone: how each task that it began ended, and since when.
+    Ended(Attempt, Vec<Ending>, Duration),
     Inventory(Inventory),
-    /// Another site has restarted, and so has forgotten its tickets.
+    /// Another site has restarted, so what it has not answered is worth saying again at once.
     Restarted(SiteName),
-}
-
-/// A change to the journal.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Record {
-    Job(Box<Job>),
-    ForgetJob(u64),
-    Run(Box<Run>),
-    ForgetRun(Attempt),
-    Reserved(Box<Reserved>),
-    ForgetReserved(JobId),
-}
-
-/// What the records add up to.
-#[derive(Clone, Default)]
-pub struct Journal {
-    pub jobs: Vec<Job>,
-    pub runs: Vec<Run>,
-    pub reserved: Vec<Reserved>,
 }
 
 #[derive(Debug, Default)]
 pub struct Step {
-    pub records: Vec<Record>,
-    /// Some may be to this site itself.
+    pub changes: Vec<Change>,
     pub messages: Vec<(SiteName, Message)>,
     pub start: Vec<Run>,
-    pub stop: Vec<Attempt>,
-    /// Jobs whose candidates should be looked up again.
-    pub discover: Vec<(u64, Ask)>,
+    pub stop: Vec<Run>,
+}
+
+/// What both roles of a site need while they handle one event.
+struct Turn<'a> {
+    now: Time,
+    step: &'a mut Step,
+    links: &'a mut Links,
+    last_serial: &'a mut Serial,
+}
+
+impl Turn<'_> {
+    fn send(&mut self, to: &SiteName, message: impl Into<Message>) {
+        self.step.messages.push((to.clone(), message.into()));
+    }
+
+    fn save(&mut self, record: Record) {
+        self.step.changes.push(Change::Save(record));
+    }
+
+    fn forget(&mut self, key: Key) {
+        self.step.changes.push(Change::Forget(key));
+    }
+
+    fn serial(&mut self) -> Serial {
+        self.last_serial.1 += 1;
+        *self.last_serial
+    }
+
+    fn silence(&self, site: &SiteName) -> Duration {
+        self.links.silence(self.now, site)
+    }
 }
 
 pub struct Scheduler {
-    home: home::Home,
-    provider: provider::Provider,
+    site: SiteName,
+    home: Home,
+    provider: Provider,
+    links: Links,
+    last_serial: Serial,
+    /// Scratch space for what this site says to itself.
+    own_messages: Vec<Message>,
 }
 
 impl Scheduler {
-    /// Resumes from the journal. `generation` must differ from that of every earlier start. The
-    /// first event must be the inventory.
+    /// Resumes from the journal. `generation` must be higher than at every earlier start. Without a
+    /// `heartbeat`, a site that has died is noticed only when it owes an answer.
     pub fn new(
         site: SiteName,
         generation: u64,
+        heartbeat: Option<Duration>,
         now: Time,
-        Journal { jobs, runs, reserved }: Journal,
+        journal: impl IntoIterator<Item = Record>,
     ) -> Self {
+        let (mut submissions, mut tries, mut tickets, mut runs) = Default::default();
+        for record in journal {
+            match record {
+                Record::Submission(submission) => Vec::push(&mut submissions, submission),
+                Record::Try(tried) => Vec::push(&mut tries, tried),
+                Record::Ticket(ticket) => Vec::push(&mut tickets, ticket),
+                Record::Run(run) => Vec::push(&mut runs, run),
+            }
+        }
         Self {
-            home: home::Home::new(site.clone(), now, jobs),
-            provider: provider::Provider::new(site, generation, now, runs, reserved),
+            home: Home::new(site.clone(), now, submissions, tries),
+            provider: Provider::new(site.clone(), now, tickets, runs),
+            links: Links::new(heartbeat),
+            last_serial: (generation, 0),
+            own_messages: Vec::new(),
+            site,
         }
     }
 
+    fn turn<'a>(
+        &'a mut self,
+        now: Time,
+        step: &'a mut Step,
+    ) -> (&'a mut Home, &'a mut Provider, Turn<'a>) {
+        let turn = Turn { now, step, links: &mut self.links, last_serial: &mut self.last_serial };
+        (&mut self.home, &mut self.provider, turn)
+    }
+
+    /// `None` if too many jobs are waiting.
     pub fn submit(
         &mut self,
         now: Time,
-        ask: Ask,
-        condition: String,
-        launch: Launch,
-        candidates: Vec<SiteName>,
+        spec: Spec,
+        candidates: Arc<Candidates>,
         step: &mut Step,
     ) -> Option<JobId> {
-        self.home.submit(now, ask, condition, launch, candidates, step)
+        let (home, _, mut turn) = self.turn(now, step);
+        home.submit(spec, candidates, &mut turn)
     }
 
     pub fn handle(&mut self, now: Time, event: Event, step: &mut Step) {
+        let (home, provider, mut turn) = self.turn(now, step);
+        let turn = &mut turn;
         match event {
-            Event::Message(from, message) if message.is_for_home() => {
-                self.home.receive(now, &from, message, step)
+            Event::Message(from, message) => {
+                if turn.links.hear(now, &from) {
+                    home.hurry(&from, false, turn);
+                    provider.reconsider();
+                }
+                match message {
+                    Message::ToHome(message) => home.receive(&from, message, turn),
+                    Message::ToSite(message) => provider.receive(&from, message, turn),
+                    Message::Ping => turn.send(&from, Message::Pong),
+                    Message::Pong => {}
+                }
             }
-            Event::Message(from, message) => self.provider.receive(now, &from, message, step),
-            Event::Candidates(job, sites) => self.home.set_candidates(now, job, sites),
-            Event::Cancel(job) => self.home.cancel(now, job, step),
-            Event::Ended(attempt, ending, ago) => {
-                self.provider.ended(now, &attempt, ending, ago, step)
-            }
-            Event::Inventory(inventory) => self.provider.set_inventory(inventory),
-            Event::Restarted(site) => self.home.refile(now, &site),
+            Event::Candidates(job, candidates) => home.set_candidates(job, candidates, turn),
+            Event::Cancel(job) => home.cancel(job, turn),
+            Event::Closed(attempt, early) => provider.close(&attempt, early, turn),
+            Event::Ended(attempt, endings, ago) => provider.end(&attempt, endings, ago, turn),
+            Event::Inventory(inventory) => provider.set_inventory(inventory, turn),
+            Event::Restarted(site) => home.hurry(&site, true, turn),
         }
     }
 
     /// Does what is due, and returns when to call again. Call it after each batch of events too.
+    /// What this site says to itself is handled here, and so is part of the same step.
     pub fn advance(&mut self, now: Time, step: &mut Step) -> Option<Time> {
-        self.home.advance(now, step).into_iter().chain(self.provider.advance(now, step)).min()
+        loop {
+            let (home, provider, mut turn) = self.turn(now, step);
+            if turn.links.is_heartbeat_due(now) {
+                let partners = home.partners().chain(provider.partners());
+                turn.links.beat(now, partners.collect());
+                home.beat(&mut turn);
+            }
+            for site in turn.links.ping(now, &mut turn.step.messages) {
+                home.doubt(&site, &mut turn);
+                provider.reconsider();
+            }
+            let due = [home.advance(&mut turn), provider.advance(&mut turn)];
+            let mut own = std::mem::take(&mut self.own_messages);
+            let to_self = step.messages.extract_if(.., |(to, _)| *to == self.site);
+            own.extend(to_self.map(|(_, message)| message));
+            let is_done = own.is_empty();
+            for message in own.drain(..) {
+                self.handle(now, Event::Message(self.site.clone(), message), step);
+            }
+            self.own_messages = own;
+            if is_done {
+                let is_busy = self.home.is_busy() || self.provider.is_busy();
+                return due.into_iter().chain([self.links.next(now, is_busy)]).flatten().min();
+            }
+        }
     }
 
-    pub fn job(&self, number: u64) -> Option<&Job> {
-        self.home.jobs.get(&number)
+    /// This site as the home of its users' jobs.
+    pub fn home(&self) -> &Home {
+        &self.home
     }
 
-    pub fn jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
-        self.home.jobs.values()
+    /// This site as a place where jobs run.
+    pub fn provider(&self) -> &Provider {
+        &self.provider
     }
 
-    /// Why a job that has not ended is where it is.
-    pub fn waiting(&self, now: Time, number: u64) -> Option<Waiting> {
-        self.home.waiting(now, number)
-    }
-
-    /// The attempts that hold room here.
-    pub fn running(&self) -> impl Iterator<Item = &Run> {
-        self.provider.running()
+    /// What the home knows of why a job that has not ended is where it is.
+    pub fn waiting(&self, now: Time, number: u64) -> Waiting {
+        self.home.waiting(now, number, &self.links)
     }
 }

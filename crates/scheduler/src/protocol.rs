@@ -1,22 +1,28 @@
 //! What a job's home and its candidate sites say to each other. Every message can be repeated safely.
 
-use gridlore_model::job::{Ask, Attempt, Ending, JobId, Launch};
+use gridlore_model::{
+    SiteName,
+    job::{Ask, Attempt, Ending, JobId, Launch},
+};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-use std::time::Duration;
+use std::{ops::Range, sync::Arc, time::Duration};
 
-/// A home renews its tickets this often.
-pub const RENEWAL: Duration = Duration::from_secs(10);
-/// A site drops a ticket that has not been renewed for this long, so tickets need no journal.
-pub const TICKET_LEASE: Duration = Duration::from_secs(35);
+/// How long room is held for an offer.
+pub const HOLD: Duration = Duration::from_secs(3);
+/// A site drops a ticket that has not been renewed three times running.
+pub const LEASE_RENEWALS: u32 = 3;
+/// An ending that its home never collects is dropped after this long.
+pub const KEEP_ENDING: Duration = Duration::from_secs(30 * 86_400);
 
-/// Names one hold for ever: the site's generation, and a count within it.
-pub type HoldId = (u64, u64);
+/// A site's generation, and a count within it. It names a hold, a question or a ticket's revision.
+pub type Serial = (u64, u64);
 
-/// Where an attempt runs, and what it has there.
+/// What an attempt has of one machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
     pub machine: SmolStr,
+    pub group: SmolStr,
     pub cores: u32,
     /// `None` on a machine that states no memory.
     pub memory: Option<u64>,
@@ -24,82 +30,197 @@ pub struct Placement {
     pub gpus: u128,
 }
 
+/// Where one rank runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Message {
-    Ticket {
-        job: JobId,
-        ask: Ask,
-        waited: Duration,
+pub struct Host {
+    pub site: SiteName,
+    pub machine: SmolStr,
+    pub group: SmolStr,
+}
+
+impl Placement {
+    pub fn host(&self, site: &SiteName) -> Host {
+        Host { site: site.clone(), machine: self.machine.clone(), group: self.group.clone() }
+    }
+}
+
+/// A site can have a ticket for a whole job, and another for its share of the job if that spans.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TicketId {
+    pub job: JobId,
+    pub is_share: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub id: TicketId,
+    pub revision: Serial,
+    pub ask: Arc<Ask>,
+    /// How much work it is predicted to be. Less goes first.
+    pub weight: u64,
+    /// Whether it has waited long enough for a firm reservation, and is to have that here.
+    pub is_aged: bool,
+    pub terms: Terms,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Terms {
+    /// A grant uses it up.
+    Once,
+    /// For an array: it stands until it is withdrawn, and has up to this many offers out.
+    Standing(u32),
+    Share {
+        /// Its place among other tickets, which is the same at each of its sites.
+        stamp: u64,
+        /// The wait until the other sites can start, if they all know.
+        from: Option<Duration>,
     },
-    Withdraw(JobId),
+}
+
+impl Terms {
+    /// Sites journal the other tickets, so those are renewed only to outlast a lost journal.
+    pub fn renewal(self) -> Duration {
+        Duration::from_secs(if matches!(self, Self::Share { .. }) { 60 } else { 12 * 3600 })
+    }
+}
+
+/// What a job that spans sites is divided into.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Unit {
+    Machines,
+    /// The cores of one machine, which stands for a site whose cores are interchangeable.
+    Cores,
+}
+
+/// How many units a site could give, going by time limits.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outlook {
+    pub now: u32,
+    /// Rising: from each wait on, that many stay free.
+    pub later: Vec<(Duration, u32)>,
+    /// The work of the aged jobs that have no reservation yet.
+    pub backlog: Duration,
+    /// The highest stamp that the site has seen.
+    pub stamp: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToSite {
+    Ticket(Ticket),
+    /// Of this revision and all before it.
+    Withdraw(TicketId, Serial),
+    /// Asks for an [`Outlook`] of up to `most` units, as a ticket of this weight would find them.
+    Inquire {
+        job: JobId,
+        question: Serial,
+        ask: Arc<Ask>,
+        weight: u64,
+        unit: Unit,
+        most: u32,
+    },
+    /// A share is only made ready, and starts on `Go`.
     Grant {
         attempt: Attempt,
-        hold: HoldId,
-        launch: Launch,
+        hold: Serial,
+        launch: Arc<Launch>,
+        tasks: Option<Range<u32>>,
     },
-    /// Asks after an attempt, and with `stop` ends it or keeps it from starting.
+    Go(Attempt, Arc<[Host]>),
+    /// Asks after an attempt. That keeps it from starting, and with `stop` also ends it.
     Poll {
         attempt: Attempt,
-        hold: HoldId,
+        hold: Serial,
         stop: bool,
     },
     /// The home has saved the attempt's ending.
     Collected(Attempt),
+}
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
     Queued {
-        job: JobId,
+        /// Known if it has a reservation, or is a share that could have one.
         starts_in: Option<Duration>,
-        reason: String,
+        /// How long it must wait here to age. `None` if its place is firm already.
+        ages_after: Option<Duration>,
     },
-    Refused {
-        job: JobId,
-        reason: String,
-    },
+    Refused(String),
     Offer {
-        job: JobId,
-        hold: HoldId,
-    },
-    /// The attempt has not started and never will.
-    Declined(Attempt),
-    Started {
-        attempt: Attempt,
-        placement: Placement,
-        ago: Duration,
-    },
-    Ended {
-        attempt: Attempt,
-        placement: Placement,
-        ran: Duration,
-        ago: Duration,
-        ending: Ending,
+        hold: Serial,
+        /// The cores that would stay free on its machines.
+        spare: u32,
     },
 }
 
-impl Message {
-    pub fn is_for_home(&self) -> bool {
-        !matches!(
-            self,
-            Self::Ticket { .. }
-                | Self::Withdraw(_)
-                | Self::Grant { .. }
-                | Self::Poll { .. }
-                | Self::Collected(_)
-        )
-    }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Progress {
+    /// The attempt has not started and never will.
+    Declined,
+    Ready,
+    /// Once a batch is running its last task, `early` has the endings of those before it.
+    Running {
+        ago: Duration,
+        early: Option<Vec<Ending>>,
+    },
+    /// There is an ending for each task that began. The others never will.
+    Ended {
+        ran: Duration,
+        ago: Duration,
+        endings: Vec<Ending>,
+    },
+}
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToHome {
+    Answer(TicketId, Serial, Answer),
+    Outlook(JobId, Serial, Outlook),
+    Report(Attempt, Arc<[Placement]>, Progress),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    ToSite(ToSite),
+    ToHome(ToHome),
+    Ping,
+    Pong,
+}
+
+impl From<ToSite> for Message {
+    fn from(message: ToSite) -> Self {
+        Self::ToSite(message)
+    }
+}
+
+impl From<ToHome> for Message {
+    fn from(message: ToHome) -> Self {
+        Self::ToHome(message)
+    }
+}
+
+impl ToSite {
     pub fn job(&self) -> &JobId {
         match self {
-            Self::Ticket { job, .. }
-            | Self::Withdraw(job)
-            | Self::Queued { job, .. }
-            | Self::Refused { job, .. }
-            | Self::Offer { job, .. } => job,
+            Self::Ticket(Ticket { id, .. }) | Self::Withdraw(id, _) => &id.job,
+            Self::Inquire { job, .. } => job,
             Self::Grant { attempt, .. }
+            | Self::Go(attempt, _)
             | Self::Poll { attempt, .. }
-            | Self::Collected(attempt)
-            | Self::Declined(attempt)
-            | Self::Started { attempt, .. }
-            | Self::Ended { attempt, .. } => &attempt.job,
+            | Self::Collected(attempt) => &attempt.job,
         }
     }
+}
+
+impl ToHome {
+    pub fn job(&self) -> &JobId {
+        match self {
+            Self::Answer(TicketId { job, .. }, ..)
+            | Self::Outlook(job, ..)
+            | Self::Report(Attempt { job, .. }, ..) => job,
+        }
+    }
+}
+
+/// A wait that another site names, kept within what can be added to a clock.
+pub fn sane(wait: Duration) -> Duration {
+    wait.min(Duration::from_secs(1 << 36))
 }

@@ -12,7 +12,7 @@ use gridlore_model::{
     shape::Shapes,
     why::Chain,
 };
-use gridlore_scheduler::Placement;
+use gridlore_scheduler::{Load as Use, Placement};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use smol_str::SmolStr;
 use std::time::{Duration, SystemTime};
@@ -48,7 +48,9 @@ calls! {
     Load => Loaded,
     Unload => Loaded,
     Find => Answer,
+    FindFree => Answer,
     FindGroups => GroupsAnswer,
+    ListSites => Sites,
     Terms => TermsAnswer,
     Sparql => SparqlAnswer,
     Submit => Submitted,
@@ -180,6 +182,51 @@ pub struct Find {
     pub trace: bool,
 }
 
+/// Asks the owners when each matching machine could start a job of the caller's.
+#[derive(Serialize, Deserialize)]
+pub struct FindFree {
+    pub condition: String,
+    pub limit: Option<u64>,
+    /// What is not given is the least that the condition asks for.
+    pub resources: Resources,
+    pub time: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Free {
+    pub starts_in: Duration,
+    pub cores: u32,
+    pub gpus: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListSites;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Sites {
+    pub coverage: Coverage,
+    pub sites: Vec<SiteState>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SiteState {
+    pub name: SiteName,
+    /// How many machines it describes, and whether it takes the caller's jobs. `None` if it is absent.
+    pub offer: Option<(u64, bool)>,
+    /// `None` if it did not answer.
+    pub load: Option<Use>,
+}
+
+impl SiteState {
+    pub fn state(&self) -> &'static str {
+        match (&self.offer, &self.load) {
+            (_, Some(_)) => "up",
+            (Some(_), None) => "unreachable",
+            (None, None) => "absent",
+        }
+    }
+}
+
 /// Shapes, with what is said of each.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Matches {
@@ -192,6 +239,13 @@ pub struct Match {
     pub site: SiteName,
     pub degree: Option<Degree>,
     pub why: Vec<Chain>,
+    pub free: Option<Free>,
+}
+
+impl Match {
+    pub fn at(site: SiteName) -> Self {
+        Self { site, degree: None, why: Vec::new(), free: None }
+    }
 }
 
 impl Matches {
@@ -213,6 +267,8 @@ pub struct Answer {
     /// Best fit first.
     pub matches: Matches,
     pub unknown: Vec<Unknown>,
+    /// Of a search for free machines: those that match, but could not run the caller's job.
+    pub unusable: u64,
     /// Given when nothing matches.
     pub explanation: Option<Explanation>,
     pub trace: Option<Vec<TraceStep>>,
@@ -273,11 +329,26 @@ pub struct SparqlAnswer {
 }
 
 #[derive(Serialize, Deserialize)]
+pub enum Machines {
+    Alike {
+        condition: Option<String>,
+        count: u32,
+        may_span: bool,
+    },
+    /// A request for groups.
+    Groups(Source),
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Submit {
-    pub condition: Option<String>,
+    pub machines: Machines,
+    /// Of each machine.
     pub resources: Resources,
     pub limit: Duration,
     pub launch: Launch,
+    pub array: Option<u32>,
+    pub retries: u32,
+    pub begin: Duration,
     /// Whether the job is cancelled when this connection closes.
     pub attached: bool,
 }
@@ -285,6 +356,7 @@ pub struct Submit {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Submitted {
     pub id: JobId,
+    pub machines: u32,
     pub notes: Vec<String>,
 }
 
@@ -308,16 +380,34 @@ pub struct Attach(pub String);
 #[derive(Serialize, Deserialize)]
 pub struct Cancel(pub String);
 
+/// How many of an array's tasks are in each state.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Tasks {
+    pub total: u32,
+    pub queued: u32,
+    pub running: u32,
+    pub succeeded: u32,
+    pub failed: u32,
+    pub cancelled: u32,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobStatus {
-    pub id: JobId,
+    /// Of the job, or of one task of an array.
+    pub id: String,
     pub user: UserName,
     pub command: Vec<String>,
     pub condition: String,
+    pub machines: u32,
     pub resources: Resources,
     pub limit: Duration,
-    pub site: Option<SiteName>,
-    pub placement: Option<Placement>,
+    /// The retries that it has used, and those that each task may.
+    pub retries: [u32; 2],
+    pub tasks: Option<Tasks>,
+    /// Where its last attempt is, or for an array its latest tasks.
+    pub sites: Vec<SiteName>,
+    /// Of its last attempt, in order. An array has none.
+    pub ranks: Vec<(SiteName, Placement)>,
     pub submitted: SystemTime,
     pub expected_start: Option<SystemTime>,
     pub started: Option<SystemTime>,
@@ -336,25 +426,28 @@ impl JobStatus {
     }
 }
 
+/// How far a job's output has been read. Attempts are read one after another.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cursor {
+    pub attempts: usize,
+    /// For each site of the next attempt, in standard output and standard error.
+    pub offsets: Vec<[u64; 2]>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct ReadOutput {
     pub id: String,
-    /// Where to go on in standard output and standard error.
-    pub offsets: [u64; 2],
+    pub cursor: Cursor,
     /// Waits a moment for more, if there is none yet.
     pub follow: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Chunk {
-    pub streams: [serde_bytes::ByteBuf; 2],
-    /// Whether the job has ended, and nothing follows.
-    pub last: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
 pub struct Output {
-    pub status: JobStatus,
-    /// Or why the site that has it cannot give it now.
-    pub chunk: Result<Chunk, String>,
+    pub streams: [serde_bytes::ByteBuf; 2],
+    pub cursor: Cursor,
+    /// What was passed over because a site cannot give it.
+    pub gaps: Vec<String>,
+    /// Whether there is nothing more. To a reader that follows, that the job has ended.
+    pub is_done: bool,
 }

@@ -31,6 +31,10 @@ pub struct Caller {
 }
 
 impl Caller {
+    pub fn at(&self, site: &gridlore_model::SiteName) -> UserName {
+        UserName { account: self.account.clone(), site: site.clone() }
+    }
+
     pub fn may_see(&self, owner: &UserName) -> bool {
         self.is_admin || owner.account == self.account
     }
@@ -159,6 +163,12 @@ impl Peer {
                 encode_reply::<api::Unload>(self.change_knowledge(unload.into()).await)
             }
             Request::Find(find) => encode_reply::<api::Find>(self.find(find).await),
+            Request::FindFree(find) => {
+                encode_reply::<api::FindFree>(self.find_free(caller, find).await)
+            }
+            Request::ListSites(_) => {
+                encode_reply::<api::ListSites>(Ok(self.list_sites(caller).await))
+            }
             Request::FindGroups(find) => {
                 encode_reply::<api::FindGroups>(self.find_groups(find).await)
             }
@@ -171,7 +181,7 @@ impl Peer {
                 encode_reply::<api::Submit>(submitted)
             }
             Request::Attach(api::Attach(id)) => encode_reply::<api::Attach>(
-                self.job_number(caller, &id).await.map(|number| attached.push(number)),
+                self.job_number(caller, &id).await.map(|(number, _)| attached.push(number)),
             ),
             Request::ListJobs(list) => {
                 encode_reply::<api::ListJobs>(self.list_jobs(caller, list).await)

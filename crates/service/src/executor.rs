@@ -1,17 +1,20 @@
 //! The peer's link to its supervisor, which it starts whenever there is none.
 
-use crate::{Context, Folder, Peer, Result, api::Chunk, control::read_frame};
+use crate::{Context, Folder, Peer, Result, control::read_frame};
 use gridlore_executor::{
-    Attempts, FORMAT, MAX_MESSAGE_BYTES, Order, Report, SOCKET, Task, with_socket_path,
+    Attempts, FORMAT, MAX_MESSAGE_BYTES, Order, Report, SOCKET, Work, with_socket_path,
 };
 use gridlore_formats::host::{self, Gpu};
 use gridlore_model::{
     codec,
     job::{Attempt, Stream},
+    text::stable_hash,
 };
 use gridlore_scheduler::{Event, Run};
+use serde::{Deserialize, Serialize};
 use std::{
     io,
+    ops::Range,
     process::Stdio,
     sync::{Arc, Mutex},
     time::Duration,
@@ -29,9 +32,30 @@ const CHUNK_BYTES: usize = 1 << 20;
 /// How long a reader that follows a job waits for more output.
 pub const FOLLOW: Duration = Duration::from_secs(3);
 
+/// Under this name the site keeps a hash of the host's boot id.
+const BOOT: &str = "boot";
+pub const NO_OUTPUT: &str = "it has none, or keeps it no longer";
+
+#[derive(Serialize, Deserialize)]
+pub struct LogRequest {
+    pub attempt: Attempt,
+    /// For the output of one task, its place in the batch.
+    pub position: Option<u32>,
+    pub offsets: [u64; 2],
+    pub follow: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Chunk {
+    pub streams: [serde_bytes::ByteBuf; 2],
+    /// Whether there is no more for now, and whether there never will be.
+    pub is_drained: bool,
+    pub last: bool,
+}
+
 pub struct Executor {
     attempts: Attempts,
-    gpus: Vec<Gpu>,
+    pub gpus: Vec<Gpu>,
     /// At most one order is waiting for each attempt that holds room here.
     orders: mpsc::UnboundedSender<Order>,
     confinement: Mutex<Result<(), String>>,
@@ -103,134 +127,86 @@ impl Executor {
         self.confinement.lock().map_or(Err("unknown".into()), |confinement| confinement.clone())
     }
 
-    pub fn stop(&self, attempt: Attempt) {
-        let _ = self.orders.send(Order::Stop(attempt));
+    pub fn begin(&self, work: Work) {
+        let _ = self.orders.send(Order::Start(Box::new(work)));
     }
 
-    pub async fn read(
+    pub fn stop(&self, run: &Run) {
+        let tasks = run.tasks.as_ref().map_or(1, |tasks| tasks.len() as u32);
+        let _ = self.orders.send(Order::Stop { attempt: run.attempt.clone(), tasks });
+    }
+
+    fn read_now(
         &self,
-        attempt: &Attempt,
-        offsets: [u64; 2],
-        follow: bool,
+        LogRequest { attempt, position, offsets, follow }: &LogRequest,
     ) -> Result<Chunk, String> {
+        // Asked first, because an ending is saved after all the output before it.
+        let has_ended = self.attempts.has_ended(attempt);
+        let whole = Some([0..u64::MAX, 0..u64::MAX]);
+        let Some(bounds) =
+            position.map_or(whole, |task| self.attempts.bounds(attempt, task as usize))
+        else {
+            return Ok(Chunk { last: has_ended, is_drained: true, ..Chunk::default() });
+        };
+        let read = |stream: Stream| {
+            let Range { start, end } = bounds[stream as usize];
+            let from = start.saturating_add(offsets[stream as usize]);
+            let most = end.saturating_sub(from).min(CHUNK_BYTES as u64) as usize;
+            self.attempts.read_log(attempt, stream, from, most).map_err(|error| error.to_string())
+        };
+        let streams = [read(Stream::Stdout)?, read(Stream::Stderr)?];
+        if streams[0].is_none() && !follow {
+            return Err(NO_OUTPUT.into());
+        }
+        let streams = streams.map(|bytes| serde_bytes::ByteBuf::from(bytes.unwrap_or_default()));
+        let is_drained = streams.iter().all(|bytes| bytes.len() < CHUNK_BYTES);
+        Ok(Chunk {
+            last: is_drained && (has_ended || bounds[0].end < u64::MAX),
+            is_drained,
+            streams,
+        })
+    }
+
+    pub async fn read(&self, request: &LogRequest) -> Result<Chunk, String> {
         let (mut news, deadline) = (self.news.subscribe(), time::Instant::now() + FOLLOW);
         loop {
-            // Asked first, because an attempt's ending is saved after all its output.
-            let has_ended = self.attempts.ending(attempt).is_some();
-            let read = |stream, offset| {
-                self.attempts
-                    .read_log(attempt, stream, offset, CHUNK_BYTES)
-                    .map_err(|error| error.to_string())
-            };
-            let streams = [read(Stream::Stdout, offsets[0])?, read(Stream::Stderr, offsets[1])?];
-            if streams[0].is_none() && !follow {
-                return Err("it has none, or keeps it no longer".into());
-            }
-            let streams =
-                streams.map(|bytes| serde_bytes::ByteBuf::from(bytes.unwrap_or_default()));
-            let chunk = Chunk {
-                last: has_ended && streams.iter().all(|bytes| bytes.len() < CHUNK_BYTES),
-                streams,
-            };
-            if chunk.last
-                || !follow
-                || chunk.streams.iter().any(|bytes| !bytes.is_empty())
-                || time::Instant::now() >= deadline
-            {
+            let chunk = self.read_now(request)?;
+            let is_news = chunk.last || chunk.streams.iter().any(|bytes| !bytes.is_empty());
+            if is_news || !request.follow || time::Instant::now() >= deadline {
                 return Ok(chunk);
             }
             let _ = time::timeout_at(deadline, async {
-                while news.recv().await.is_ok_and(|about| about != *attempt) {}
+                while news.recv().await.is_ok_and(|about| about != request.attempt) {}
             })
             .await;
         }
     }
 }
-
 impl Peer {
-    pub(crate) fn start_run(&self, run: &Run) {
-        let Run { attempt, ask, launch, placement, .. } = run;
-        let jobs = self.settings.borrow().jobs.clone();
-        let numbers: Vec<usize> =
-            (0..128).filter(|device| placement.gpus >> device & 1 == 1).collect();
-        let gpus: Vec<&Gpu> =
-            if jobs.stand_in { Vec::new() } else { self.host_gpus(&placement.machine, &numbers) };
-        let numbered = |numbers: Vec<usize>| {
-            numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
-        };
-        let uuids: Vec<&str> = gpus.iter().filter_map(|gpu| gpu.uuid.as_deref()).collect();
-        let visible = match gpus.len() {
-            0 => numbered(numbers),
-            // In its sandbox a job sees only its own devices, so they count from 0.
-            count if uuids.len() < count => numbered((0..count).collect()),
-            _ => uuids.join(","),
-        };
-        let own = [
-            ("GRIDLORE_JOB", attempt.job.to_string()),
-            ("GRIDLORE_SITE", self.name().to_string()),
-            ("GRIDLORE_MACHINE", placement.machine.to_string()),
-            ("GRIDLORE_RANK", "0".into()),
-            ("GRIDLORE_CORES", placement.cores.to_string()),
-            ("CUDA_VISIBLE_DEVICES", visible),
-        ];
-        // Libraries would otherwise start a thread for every core of the host.
-        let defaults = [
-            ("OMP_NUM_THREADS", placement.cores.to_string()),
-            ("USER", ask.user.account.to_string()),
-        ];
-        let named = |(name, value): (&str, String)| (name.to_owned(), value);
-        let is_local = ask.user.site == *self.name();
-        let _ = self.executor.orders.send(Order::Start(Box::new(Task {
-            attempt: attempt.clone(),
-            command: launch.command.clone(),
-            environment: defaults
-                .into_iter()
-                .map(named)
-                .chain(launch.environment.iter().cloned())
-                .chain(own.into_iter().map(named))
-                .collect(),
-            limit: ask.limit,
-            memory: placement.memory,
-            trusted: jobs.stand_in
-                || (is_local
-                    && ask.user.account
-                        == crate::control::account_name(rustix::process::geteuid().as_raw())),
-            network: is_local || jobs.guest_network,
-            devices: gpus
-                .iter()
-                .flat_map(|gpu| gpu.devices.clone())
-                .collect::<std::collections::BTreeSet<_>>()
-                .into_iter()
-                .collect(),
-            shares: jobs.shares,
-        })));
+    /// An attempt that the journal has from before a restart of the host may have begun.
+    pub(crate) async fn claim_after_reboot(self: &Arc<Self>) -> Result<()> {
+        let boot = gridlore_executor::boot_id().map(|id| stable_hash(id.bytes()));
+        if boot.is_some() && self.site.number(BOOT)? == boot {
+            return Ok(());
+        }
+        let attempts: Vec<Attempt> =
+            self.released_runs().await.into_iter().map(|run| run.attempt).collect();
+        self.executor
+            .attempts
+            .claim_all(&attempts)
+            .doing("mark the jobs that ran before the host restarted")?;
+        self.site.set_number(BOOT, boot.unwrap_or_default())
     }
 
-    /// The host's devices for some GPUs of its description. Shapes sort GPUs by kind, and the driver does not.
-    fn host_gpus(&self, machine: &str, numbers: &[usize]) -> Vec<&Gpu> {
-        let shapes = self.outline.borrow().inventory.shapes.clone();
-        let Some(shape) = shapes
-            .iter()
-            .find(|shape| shape.names.iter().any(|name| name == machine))
-            .filter(|_| !numbers.is_empty())
-        else {
-            return Vec::new();
-        };
-        let mut free: Vec<&Gpu> = self.executor.gpus.iter().collect();
-        let described = shape.gpu_devices().map(|part| &shape.parts[part].thing);
-        let devices: Vec<Option<&Gpu>> = described
-            .map(|thing| {
-                let is_alike = |gpu: &&Gpu| {
-                    Some(&*gpu.model) == thing.model()
-                        && gpu.memory.map(|bytes| bytes as f64)
-                            == thing.number(&gridlore_model::term::gl::MEMORY)
-                };
-                (!free.is_empty()).then(|| free.remove(free.iter().position(is_alike).unwrap_or(0)))
+    /// The attempts that the supervisor should be running.
+    async fn released_runs(&self) -> Vec<Run> {
+        let is_released = |run: &&Run| run.hosts.is_some();
+        self.scheduling
+            .read(move |scheduler, _| {
+                scheduler.provider().running().filter(is_released).cloned().collect()
             })
-            .collect();
-        numbers.iter().filter_map(|number| *devices.get(*number)?).collect()
+            .await
     }
-
     pub(crate) async fn follow_supervisor(
         self: Arc<Self>,
         Link { mut stream, mut orders }: Link,
@@ -245,12 +221,8 @@ impl Peer {
         });
         loop {
             // The supervisor starts nothing twice, so everything in the journal can simply be asked for again.
-            for run in self
-                .scheduling
-                .with(|scheduler, _, _| scheduler.running().cloned().collect::<Vec<_>>())
-                .await
-            {
-                if run.stopping { self.executor.stop(run.attempt) } else { self.start_run(&run) }
+            for run in self.released_runs().await {
+                if run.is_stopping { self.executor.stop(&run) } else { self.start_run(&run) }
             }
             let (mut reader, mut writer) = tokio::io::split(stream);
             let send = async {
@@ -282,11 +254,18 @@ impl Peer {
             let attempt = match read_frame(reader, FORMAT, MAX_MESSAGE_BYTES).await? {
                 Report::Ready { .. } => continue,
                 Report::Output(attempt) => attempt,
-                Report::Ended(attempt, ending) => {
+                Report::Closed(attempt, early) => {
+                    let peer = self.clone();
+                    tokio::spawn(async move {
+                        peer.scheduling.handle(Event::Closed(attempt, early)).await
+                    });
+                    continue;
+                }
+                Report::Ended(attempt, endings) => {
                     let (peer, ended) = (self.clone(), attempt.clone());
                     tokio::spawn(async move {
                         let ago = peer.executor.attempts.ended_ago(&ended).unwrap_or_default();
-                        peer.scheduling.handle(Event::Ended(ended.clone(), ending, ago)).await;
+                        peer.scheduling.handle(Event::Ended(ended.clone(), endings, ago)).await;
                         let cleared = peer
                             .blocking(move |peer| {
                                 peer.executor

@@ -106,7 +106,7 @@ fn rank(
         if !names.is_empty() {
             let why = if why { tracer.chains(clauses, machine) } else { Vec::new() };
             answer.matches.push(
-                Match { site: machine.site.clone(), degree: Some(fit.degree), why },
+                Match { degree: Some(fit.degree), why, ..Match::at(machine.site.clone()) },
                 machine.shape.renamed(names),
             );
         }

@@ -16,11 +16,13 @@ use gridlore_model::{
 };
 
 impl Peer {
-    pub(crate) async fn find_groups(
+    /// The clauses of each group, and the doubts about their terms.
+    pub(crate) async fn resolve_groups(
         &self,
-        FindGroups { request: source, within, trace }: FindGroups,
-    ) -> Result<GroupsAnswer> {
-        let (request, mut trace) = (gridlore_knowledge::request::read(&source)?, Trace::new(trace));
+        source: &gridlore_formats::Source,
+        request: &Request,
+        trace: &mut Trace,
+    ) -> Result<(Vec<Vec<Clause>>, Vec<String>)> {
         let (mut clauses, mut gaps) = (Vec::new(), Vec::new());
         for group in &request.groups {
             let place = format!(
@@ -37,10 +39,19 @@ impl Peer {
                 }
             };
             let (resolved, doubts) =
-                self.resolve(&group.condition, &mut trace).await.map_err(located)?;
+                self.resolve(&group.condition, trace).await.map_err(located)?;
             clauses.push(resolved);
             gaps.extend(doubts);
         }
+        Ok((clauses, gaps))
+    }
+
+    pub(crate) async fn find_groups(
+        &self,
+        FindGroups { request: source, within, trace }: FindGroups,
+    ) -> Result<GroupsAnswer> {
+        let (request, mut trace) = (gridlore_knowledge::request::read(&source)?, Trace::new(trace));
+        let (clauses, gaps) = self.resolve_groups(&source, &request, &mut trace).await?;
         let needs =
             Needs::new(&request, clauses.iter().map(|clauses| Clause::join(clauses)).collect());
         let Groups { solution, mut coverage } =
@@ -53,9 +64,9 @@ impl Peer {
             Solution::Found(found) => {
                 for (group, machines) in request.groups.iter().zip(found) {
                     let mut matches = Matches::default();
-                    machines.into_iter().for_each(|(site, shape)| {
-                        matches.push(Match { site, degree: None, why: Vec::new() }, shape)
-                    });
+                    machines
+                        .into_iter()
+                        .for_each(|(site, shape)| matches.push(Match::at(site), shape));
                     groups.push((group.name.clone(), matches));
                 }
             }
@@ -82,7 +93,7 @@ impl Peer {
     }
 }
 
-fn describe(obstacle: &Obstacle, request: &Request, needs: &Needs) -> String {
+pub fn describe(obstacle: &Obstacle, request: &Request, needs: &Needs) -> String {
     let names = |groups: &[usize]| {
         groups
             .iter()

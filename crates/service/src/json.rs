@@ -1,10 +1,11 @@
 //! Answers as JSON, for every interface. Sizes are bytes, rates bit/s, and instants RFC 3339.
 
-use crate::api::{Answer, GroupsAnswer, Info, JobStatus, Match, Matches};
+use crate::api::{Answer, GroupsAnswer, Info, JobStatus, Match, Matches, SiteState, Sites};
 use gridlore_discovery::{Coverage, TraceStep};
 use gridlore_model::{
-    Part, PartKind, Shape, explain::Explanation, hostlist, shape::Author, term::gl,
+    Part, PartKind, Shape, SiteName, explain::Explanation, hostlist, shape::Author, term::gl,
 };
+use gridlore_scheduler::{Load, Placement};
 use serde::{
     Serialize, Serializer,
     ser::{SerializeMap, SerializeSeq},
@@ -70,6 +71,12 @@ impl Serialize for Machine<'_> {
         }
         if let Some(degree) = about.degree {
             map.serialize_entry("degree", degree.name())?;
+        }
+        if let Some(free) = about.free {
+            map.serialize_entry("expected_start", &instant(SystemTime::now() + free.starts_in))?;
+            map.serialize_entry("starts_in", &free.starts_in.as_secs_f64())?;
+            map.serialize_entry("free_cores", &free.cores)?;
+            map.serialize_entry("free_gpus", &free.gpus)?;
         }
         if !about.why.is_empty() {
             let steps = |chain: &gridlore_model::why::Chain| {
@@ -152,6 +159,9 @@ impl Serialize for Found<'_> {
             json!({ "clause": unknown.clause, "total": unknown.machines, "examples": examples })
         });
         map.serialize_entry("unknown", &unknown.collect::<Value>())?;
+        if answer.unusable > 0 {
+            map.serialize_entry("unusable", &answer.unusable)?;
+        }
         extras(&mut map, &answer.explanation, &answer.trace)?;
         map.end()
     }
@@ -183,11 +193,21 @@ pub fn instant(time: SystemTime) -> String {
 }
 
 pub fn job(status: &JobStatus) -> Value {
-    let placement = status.placement.as_ref();
+    let placement = status.ranks.first().map(|(_, placement)| placement);
+    let rank = |(site, placement): &(SiteName, Placement)| {
+        json!({
+            "site": site,
+            "machine": placement.machine,
+            "group": Some(&placement.group).filter(|group| !group.is_empty()),
+            "cores": placement.cores,
+            "memory": placement.memory,
+            "gpus": placement.gpus.count_ones(),
+        })
+    };
     json!({
-        "id": status.id.to_string(),
+        "id": status.id,
         "state": status.state(),
-        "site": status.site,
+        "site": status.sites.first(),
         "machine": placement.map(|placement| &placement.machine),
         "exit_code": status.ending().and_then(|ending| ending.exit_code()),
         "reason": status.reason,
@@ -200,11 +220,39 @@ pub fn job(status: &JobStatus) -> Value {
         "cores": placement.map(|placement| placement.cores).or(status.resources.cores),
         "memory": placement.and_then(|placement| placement.memory).or(status.resources.memory),
         "gpus": status.resources.gpus,
+        "machines": status.machines,
+        "sites": status.sites,
+        "ranks": status.ranks.iter().map(rank).collect::<Value>(),
+        "tasks": status.tasks,
+        "retries": status.retries[1],
+        "retries_used": status.retries[0],
         "time_limit": status.limit.as_secs_f64(),
         "submitted": instant(status.submitted),
         "started": status.started.map(instant),
         "ended": status.ended.as_ref().map(|(at, _)| instant(*at)),
     })
+}
+
+pub fn sites(Sites { coverage, sites }: &Sites) -> Value {
+    let site = |site: &SiteState| {
+        let figure = |of: fn(&Load) -> u64| site.load.as_ref().map(of);
+        json!({
+            "name": site.name,
+            "state": site.state(),
+            "described": site.offer.map(|(machines, _)| machines),
+            "takes_your_jobs": site.offer.map(|(_, admits)| admits),
+            "policy": site.load.as_ref().map(|load| load.policy.name()),
+            "machines": figure(|load| load.machines[1]),
+            "machines_used": figure(|load| load.machines[0]),
+            "cores": figure(|load| load.cores[1]),
+            "cores_used": figure(|load| load.cores[0]),
+            "gpus": figure(|load| load.gpus[1]),
+            "gpus_used": figure(|load| load.gpus[0]),
+            "running": figure(|load| load.running),
+            "queued": figure(|load| load.queued),
+        })
+    };
+    json!({ "complete": coverage.is_complete(), "gaps": coverage.gaps, "sites": sites.iter().map(site).collect::<Value>() })
 }
 
 pub fn info(info: &Info) -> Value {

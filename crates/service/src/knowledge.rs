@@ -276,8 +276,9 @@ impl Peer {
     }
 
     async fn publish(&self, content: &Content, prepared: Prepared) {
+        let queueing = self.settings.borrow().scheduler.resolved();
         let inventory =
-            Inventory { shapes: content.shapes.clone(), policy: content.policy.clone() };
+            Inventory { shapes: content.shapes.clone(), policy: content.policy.clone(), queueing };
         self.outline.send_modify(|outline| outline.inventory = inventory.clone());
         self.scheduling.handle(Event::Inventory(inventory)).await;
         self.discovery.publish(prepared).await;

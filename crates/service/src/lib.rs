@@ -1,6 +1,7 @@
 //! A site and its running peer, behind one typed API. Every interface is a thin layer over [`api`].
 
 pub mod api;
+mod candidates;
 mod client;
 mod control;
 mod database;
@@ -10,20 +11,24 @@ mod executor;
 mod find;
 mod folder;
 mod groups;
-mod jobs;
 pub mod json;
 mod knowledge;
+mod layouts;
 mod listen;
+mod live;
 mod membership;
 mod ontologies;
 mod output;
 mod peer;
 mod routing;
+mod runs;
 mod scheduling;
 pub mod settings;
 pub mod setup;
 mod site;
 pub mod sparql;
+mod status;
+mod submit;
 
 pub use client::Client;
 pub use error::{Context, Error, ErrorKind, Result};

@@ -147,6 +147,7 @@ impl Peer {
 
         tasks.spawn(peer.clone().keep_saved());
         tasks.spawn(peer.clone().earn_admission());
+        peer.claim_after_reboot().await?;
         // Other sites' tickets must find the inventory in place.
         peer.start_knowledge().await?;
         // Not among the tasks: other sites are served until the very end.
@@ -165,6 +166,7 @@ impl Peer {
                 .await {}
         });
         tasks.spawn(peer.clone().follow_imports());
+        tasks.spawn(peer.clone().follow_candidates());
         tasks.spawn(peer.clone().serve_socket(socket));
         Ok(Running { peer, http: Some(http), tasks, _discovery: discovery_tasks })
     }
@@ -248,7 +250,7 @@ impl Peer {
             (self.network.traffic().await, self.network.roster().borrow().clone());
         let Outline { inventory, sources, .. } = self.outline.borrow().clone();
         let running_jobs =
-            self.scheduling.with(|scheduler, _, _| scheduler.running().count()).await;
+            self.scheduling.read(|scheduler, _| scheduler.provider().running().count()).await;
         Info {
             name: self.name().clone(),
             federation: roster.federation().to_string()[..16].into(),

@@ -1,8 +1,8 @@
 //! What peers say to each other, and discovery's view of the network.
 
-use crate::{Peer, api::Chunk};
+use crate::{Peer, executor::LogRequest, live::Question};
 use gridlore_discovery::{Failure, Ring, Routing};
-use gridlore_model::{SiteName, codec, job::Attempt};
+use gridlore_model::{SiteName, codec};
 use gridlore_network::{Inbound, Network};
 use gridlore_scheduler::{Event, Message};
 use gridlore_trust::Roster;
@@ -17,13 +17,10 @@ pub enum PeerRequest {
     Discovery(gridlore_discovery::Request),
     Scheduling(Vec<Message>),
     /// Only the job's home may ask. The reply is a `Result<Chunk, String>`.
-    Output {
-        attempt: Attempt,
-        offsets: [u64; 2],
-        follow: bool,
-    },
+    Output(LogRequest),
+    /// The reply is a `live::Reply`.
+    Live(Question),
 }
-
 pub async fn call<T: DeserializeOwned>(
     network: &Network,
     to: &SiteName,
@@ -126,20 +123,14 @@ impl Peer {
                         let events = messages
                             .into_iter()
                             .map(move |message| Event::Message(from.clone(), message));
-                        peer.scheduling
-                            .with(|scheduler, now, step| {
-                                events.for_each(|event| scheduler.handle(now, event, step))
-                            })
-                            .await;
+                        peer.scheduling.handle_all(events).await;
                         codec::encode(WIRE_FORMAT, &())
                     }
-                    Ok(PeerRequest::Output { attempt, offsets, follow })
-                        if attempt.job.home == from =>
-                    {
-                        codec::encode::<Result<Chunk, String>>(
-                            WIRE_FORMAT,
-                            &peer.executor.read(&attempt, offsets, follow).await,
-                        )
+                    Ok(PeerRequest::Output(request)) if request.attempt.job.home == from => {
+                        codec::encode(WIRE_FORMAT, &peer.executor.read(&request).await)
+                    }
+                    Ok(PeerRequest::Live(question)) => {
+                        codec::encode(WIRE_FORMAT, &peer.answer_live(&from, question).await)
                     }
                     Ok(_) => return,
                     Err(error) => {

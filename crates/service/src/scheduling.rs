@@ -10,9 +10,7 @@ use crate::{
     site::Site,
 };
 use gridlore_model::{SiteName, codec};
-use gridlore_scheduler::{
-    Event, Job, Journal, Message, Phase, Record, Reserved, Run, Scheduler, Step, Time,
-};
+use gridlore_scheduler::{Change, Event, HEARTBEAT, Message, Record, Scheduler, Step, Time};
 use rustix::time::{ClockId, clock_gettime};
 use std::{
     collections::BTreeMap,
@@ -21,9 +19,7 @@ use std::{
 };
 use tokio::sync::{mpsc::UnboundedReceiver, oneshot, watch};
 
-const JOBS: Table<Job> = Table::new("jobs");
-const RUNS: Table<Run> = Table::new("runs");
-const RESERVED: Table<Reserved> = Table::new("reserved");
+const RECORDS: Table<Record> = Table::new("records");
 const MAX_BATCH: usize = 4096;
 const MESSAGE_BYTES: usize = 1 << 20;
 const MESSAGE_DEADLINE: Duration = Duration::from_secs(10);
@@ -47,29 +43,15 @@ impl Scheduling {
     /// The steps that come out are saved already. An error ends them: the journal cannot be written.
     pub fn start(site: &Site, generation: u64) -> Result<(Self, UnboundedReceiver<Result<Step>>)> {
         let journal = Database::open(&site.folder.path().join("journal.redb"))?;
-        let jobs: Vec<Job> = journal.all(&JOBS)?.into_iter().map(|(_, job)| job).collect();
-        let runs: Vec<Run> = journal.all(&RUNS)?.into_iter().map(|(_, run)| run).collect();
-        let reserved = journal.all(&RESERVED)?.into_iter().map(|(_, ticket)| ticket).collect();
+        let records: Vec<Record> =
+            journal.all(&RECORDS)?.into_iter().map(|(_, record)| record).collect();
         // Time starts at the wall clock, but never before anything in the journal.
-        let of_jobs = jobs.iter().map(|job| match job.phase {
-            Phase::Queued => job.submitted,
-            Phase::Granted { at, .. } | Phase::Ended { at, .. } => at,
-        });
-        let start = of_jobs
-            .chain(runs.iter().map(|run| run.started))
-            .fold(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Time::max);
+        let start = records.iter().map(Record::time).fold(gridlore_model::wall_clock(), Time::max);
         let booted = since_boot();
         let now = move || start + (since_boot() - booted);
 
-        let (name, mut scheduler) = (
-            site.name().clone(),
-            Scheduler::new(
-                site.name().clone(),
-                generation,
-                start,
-                Journal { jobs, runs, reserved },
-            ),
-        );
+        let mut scheduler =
+            Scheduler::new(site.name().clone(), generation, Some(HEARTBEAT), start, records);
         let ((work, queue), (steps, saved_steps), (changed, changes)) =
             (mpsc::channel::<Work>(), tokio::sync::mpsc::unbounded_channel(), watch::channel(0));
         let run = move || {
@@ -88,24 +70,17 @@ impl Scheduling {
                     .chain(queue.try_iter().take(MAX_BATCH))
                     .map(|work| work(&mut scheduler, now, &mut step))
                     .collect();
-                // What this site says to itself is part of the same commit.
-                loop {
-                    wake = scheduler.advance(now, &mut step);
-                    let own: Vec<_> = step.messages.extract_if(.., |(to, _)| *to == name).collect();
-                    if own.is_empty() {
-                        break;
-                    }
-                    own.into_iter().for_each(|(from, message)| {
-                        scheduler.handle(now, Event::Message(from, message), &mut step)
-                    });
-                }
-                if let Err(error) = journal.commit(&batch(&step.records)) {
+                wake = scheduler.advance(now, &mut step);
+                let has_news = step.changes.iter().any(Change::is_of_own_job);
+                if let Err(error) = journal.commit(&batch(std::mem::take(&mut step.changes))) {
                     return drop(steps.send(Err(error)));
                 }
-                if step.records.iter().any(|record| matches!(record, Record::Job(_))) {
+                if !(step.messages.is_empty() && step.start.is_empty() && step.stop.is_empty()) {
+                    let _ = steps.send(Ok(step));
+                }
+                if has_news {
                     changed.send_modify(|count| *count += 1);
                 }
-                let _ = steps.send(Ok(step));
                 after.into_iter().for_each(|after| after());
             }
         };
@@ -133,26 +108,74 @@ impl Scheduling {
         }
     }
 
+    pub async fn read<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Scheduler, Time) -> T + Send + 'static,
+    ) -> T {
+        self.with(|scheduler, now, _| look(scheduler, now)).await
+    }
+
+    /// Reads until `look` gives something, or for `within`. It is told whether that time is up.
+    pub async fn watch<T: Send + 'static>(
+        &self,
+        within: Duration,
+        look: impl Fn(&Scheduler, Time, bool) -> Option<T> + Clone + Send + 'static,
+    ) -> Option<T> {
+        let (mut changes, deadline) = (self.changes.clone(), tokio::time::Instant::now() + within);
+        let mut is_due = within.is_zero();
+        loop {
+            changes.mark_unchanged();
+            let look = look.clone();
+            let found = self.read(move |scheduler, now| look(scheduler, now, is_due)).await;
+            if is_due || found.is_some() {
+                return found;
+            }
+            is_due =
+                !matches!(tokio::time::timeout_at(deadline, changes.changed()).await, Ok(Ok(())));
+        }
+    }
+
     pub async fn handle(&self, event: Event) {
-        self.with(|scheduler, now, step| scheduler.handle(now, event, step)).await;
+        self.handle_all([event]).await;
+    }
+
+    pub async fn handle_all(&self, events: impl IntoIterator<Item = Event> + Send + 'static) {
+        self.with(|scheduler, now, step| {
+            events.into_iter().for_each(|event| scheduler.handle(now, event, step))
+        })
+        .await;
     }
 }
 
-fn batch(records: &[Record]) -> Batch {
+/// Of several changes to one record, only the last is written.
+fn batch(changes: Vec<Change>) -> Batch {
     let mut batch = Batch::default();
-    for record in records {
-        match record {
-            Record::Job(job) => batch.set(&JOBS, format!("{:020}", job.id.number), Some(job)),
-            Record::ForgetJob(number) => batch.set(&JOBS, format!("{number:020}"), None),
-            Record::Run(run) => batch.set(&RUNS, &run.attempt, Some(run)),
-            Record::Reserved(ticket) => batch.set(&RESERVED, &ticket.job, Some(ticket)),
-            Record::ForgetReserved(job) => batch.set(&RESERVED, job, None),
-            Record::ForgetRun(attempt) => batch.set(&RUNS, attempt, None),
-        };
+    for (key, record) in changes.into_iter().map(Change::into_entry).collect::<BTreeMap<_, _>>() {
+        batch.set(&RECORDS, key, record.as_ref());
     }
     batch
 }
 
+/// Turns the scheduler's times into instants.
+#[derive(Clone, Copy)]
+pub struct Origin(SystemTime);
+
+impl Origin {
+    /// The scheduler's clock began as the wall clock. Only if that has been set since does it need shifting.
+    pub fn at(now: Time) -> Self {
+        let is_true = gridlore_model::wall_clock().abs_diff(now) < Duration::from_secs(2);
+        Self(
+            SystemTime::now()
+                .checked_sub(now)
+                .filter(|_| !is_true)
+                .unwrap_or(SystemTime::UNIX_EPOCH),
+        )
+    }
+
+    pub fn instant(self, time: Time) -> SystemTime {
+        self.0.checked_add(time).unwrap_or(self.0)
+    }
+}
 impl Peer {
     /// Carries out the scheduler's steps until its journal fails.
     pub(crate) async fn carry_out(
@@ -160,9 +183,9 @@ impl Peer {
         mut steps: UnboundedReceiver<Result<Step>>,
     ) -> Result<()> {
         while let Some(step) = steps.recv().await {
-            let Step { messages, start, stop, discover, .. } = step?;
+            let Step { messages, start, stop, .. } = step?;
             start.iter().for_each(|run| self.start_run(run));
-            stop.into_iter().for_each(|attempt| self.executor.stop(attempt));
+            stop.iter().for_each(|run| self.executor.stop(run));
             let mut by_site: BTreeMap<SiteName, Vec<(usize, Vec<Message>)>> = BTreeMap::new();
             for (site, message) in messages {
                 let (batches, size) =
@@ -189,9 +212,6 @@ impl Peer {
                         .await;
                     }
                 });
-            }
-            if !discover.is_empty() {
-                tokio::spawn(self.clone().rediscover(discover));
             }
         }
         Err(crate::Error::failed("the scheduler has stopped"))

@@ -6,6 +6,7 @@ use gridlore_model::{
     policy::Guests,
     units::{parse_duration, parse_size},
 };
+use gridlore_scheduler::{Policy, Queueing};
 use serde::{Deserialize, Deserializer, de::Error as _};
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use toml_edit::{DocumentMut, Item};
@@ -28,6 +29,12 @@ guests = []
 # guest_network = false
 # Folders that all jobs may read and write.
 # shares = []
+
+[scheduler]
+# "adaptive" puts small work first. "easy" and "conservative" serve jobs in order of arrival.
+# policy = "adaptive"
+# The longest that a job waits before it goes to the front and gets a reservation.
+# age = "48h"
 "#;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -37,6 +44,7 @@ pub struct Settings {
     pub version: (),
     pub network: Network,
     pub jobs: Jobs,
+    pub scheduler: Scheduler,
     pub discovery: Discovery,
     pub http: Http,
     pub sparql: Sparql,
@@ -59,6 +67,15 @@ pub struct Jobs {
     pub shares: Vec<PathBuf>,
     /// For testnets: this host runs the jobs of every described machine, and trusts all members.
     pub stand_in: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scheduler {
+    #[serde(deserialize_with = "policy")]
+    policy: Policy,
+    #[serde(deserialize_with = "age")]
+    age: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -170,6 +187,20 @@ fn lease<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Err
     })
 }
 
+fn policy<'de, D: Deserializer<'de>>(input: D) -> Result<Policy, D::Error> {
+    checked(input, |text: String| {
+        Policy::named(&text)
+            .ok_or(format!("{text:?} is not \"adaptive\", \"easy\" or \"conservative\""))
+    })
+}
+
+fn age<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    checked(input, |text: String| {
+        let age = parse_duration(&text).map_err(|error| error.to_string())?;
+        Ok(Some(age.min(gridlore_model::job::MAX_TIME_LIMIT)))
+    })
+}
+
 fn size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     checked(input, |value: toml::Value| {
         parse_size(&value.as_str().map_or(value.to_string(), Into::into))
@@ -185,6 +216,12 @@ fn loopback<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D
             Err("HTTP has no TLS, so it listens only on loopback, such as 127.0.0.1:7469".into())
         }
     })
+}
+
+impl Scheduler {
+    pub fn resolved(&self) -> Queueing {
+        Queueing { policy: self.policy, age: self.age.unwrap_or(Queueing::default().age) }
+    }
 }
 
 impl Discovery {

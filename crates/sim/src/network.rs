@@ -143,7 +143,7 @@ impl Scenario {
     }
 
     /// `progress` is told the share of the time that has been simulated.
-    pub fn run(&self, progress: impl Fn(f64)) -> Report {
+    pub fn run(&self, mut progress: impl FnMut(f64)) -> Report {
         let sites = Arc::new(self.sites());
         World::run(self.seed, self.settings.clone(), self.delay, async |world| {
             let inventories = |range: std::ops::Range<usize>| {

@@ -9,7 +9,7 @@ use gridlore_discovery::TraceStep;
 use gridlore_model::text::counted;
 use gridlore_service::{
     Client, Error, Folder, Result,
-    api::{Answer, Find, FindGroups, GroupsAnswer},
+    api::{Answer, Find, FindFree, FindGroups, GroupsAnswer},
     json,
 };
 use std::collections::BTreeSet;
@@ -18,20 +18,26 @@ use std::collections::BTreeSet;
 const ROWS: usize = 100;
 
 pub fn run(console: &Console, folder: &Folder, options: arguments::Find) -> Result<Exit> {
-    let arguments::Find { condition, request, limit, why, trace, timeout } = options;
+    let arguments::Find { condition, request, limit, why, trace, timeout, free, needs } = options;
+    if !free && needs != arguments::Needs::default() {
+        return Err(Error::bad_input(
+            "--cores, --memory, --gpus and --time go with --free; without it, write a condition such as 'gpus >= 4'",
+        ));
+    }
     let mut client = Client::new(folder);
     let Some(path) = request else {
-        let answer = client.call(Find { condition: condition.join(" "), limit, why, trace })?;
+        let (condition, (resources, time)) = (condition.join(" "), needs.resolved());
+        let answer = match free {
+            true => client.call(FindFree { condition, limit, resources, time })?,
+            false => client.call(Find { condition, limit, why, trace })?,
+        };
         console.result(
             || json::Found(&answer),
             || found(&answer, if limit.is_some() { usize::MAX } else { ROWS }),
         );
         return Ok(console.coverage(&answer.coverage));
     };
-    let request =
-        gridlore_formats::collect(&[&path])?.pop().filter(|source| source.folder.is_none());
-    let request =
-        request.ok_or(Error::bad_input(format!("{}: a request is one file", path.display())))?;
+    let request = super::one_file(&path, "a request")?;
     let answer = client.call(FindGroups { request, within: timeout, trace })?;
     console.result(|| json::Groups(&answer), || groups(&answer));
     Ok(console.coverage(&answer.coverage))
@@ -45,12 +51,19 @@ pub fn found(answer: &Answer, rows: usize) -> String {
     let sites = answer.matches.iter().map(|(about, _)| &about.site).collect::<BTreeSet<_>>().len();
     text += &match &answer.explanation {
         Some(why_not) => explanation::why_not(why_not),
+        None if answer.total == 0 && answer.unusable > 0 => String::new(),
         None if answer.total == 0 => "No machine matches, of those that could be reached.\n".into(),
         None if listed < answer.total => {
             format!("The best {listed} of {}\n", counted(answer.total, "machine"))
         }
         None => format!("{} at {}\n", counted(answer.total, "machine"), counted(sites, "site")),
     };
+    if answer.unusable > 0 {
+        let machines = counted(answer.unusable, "matching machine");
+        text += &format!(
+            "Left out: {machines} that cannot run your jobs. `gridlore sites` shows who takes them.\n"
+        );
+    }
     text + &answer.unknown.iter().map(explanation::unknown).collect::<String>()
 }
 

@@ -5,63 +5,95 @@ use crate::{
     console::{Console, Exit, write_out},
     show::jobs as show,
 };
-use gridlore_model::job::{DEFAULT_TIME_LIMIT, Ending, Launch, Resources};
+use gridlore_model::{
+    job::{Ending, Launch, Resources},
+    text::counted,
+};
 use gridlore_service::{
-    Client, Error, ErrorKind, Folder, Result,
+    Client, ErrorKind, Folder, Result,
     api::{
-        Attach, Call, Cancel, GetJob, JobStatus, ListJobs, Output, ReadOutput, Submit, Submitted,
+        Attach, Call, Cancel, Cursor, GetJob, JobStatus, ListJobs, Machines, Output, ReadOutput,
+        Submit, Submitted,
     },
     json,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use std::{
+    collections::BTreeSet,
     io::Write,
     time::{Duration, Instant},
 };
 
 /// How long a command that is waiting on a job waits for its peer to come back.
 const PEER_RESTART: Duration = Duration::from_secs(120);
+/// A command that follows a job says why it waits after this long, and then no more often than this.
+const FIRST_NEWS: Duration = Duration::from_millis(900);
+const LATER_NEWS: Duration = Duration::from_secs(15);
 const ENDED_LISTED: usize = 20;
 
+/// Returns the job's id, and what it is given as JSON.
 fn send(
     console: &Console,
     client: &mut Client,
     job: Job,
     attached: bool,
-) -> Result<(String, Resources, Duration)> {
-    let Job { condition, cores, memory, gpus, time, env, command, .. } = job;
-    let (resources, limit) =
-        (Resources { cores, memory, gpus }, time.unwrap_or(DEFAULT_TIME_LIMIT));
-    let Submitted { id, notes } = client.call(Submit {
+) -> Result<(String, Value)> {
+    let Job {
         condition,
+        machines,
+        span_sites,
+        request,
+        needs,
+        array,
+        retries,
+        begin,
+        env,
+        command,
+    } = job;
+    let machines = match request {
+        Some(path) => Machines::Groups(super::one_file(&path, "a request")?),
+        None => Machines::Alike { condition, count: machines, may_span: span_sites },
+    };
+    let ((resources, limit), launch) = (needs.resolved(), Launch { command, environment: env });
+    let begin = begin.unwrap_or_default();
+    let Submitted { id, machines, notes } = client.call(Submit {
+        machines,
         resources,
         limit,
-        launch: Launch { command, environment: env },
+        launch,
+        array,
+        retries,
+        begin,
         attached,
     })?;
     console.warn(&notes);
-    console.note(&format!("job {id}: {}", show::limits(resources, limit)));
-    Ok((id.to_string(), resources, limit))
+    let tasks =
+        array.map(|tasks| format!("{}, each with ", counted(tasks, "task"))).unwrap_or_default();
+    console.note(&format!("job {id}: {tasks}{}", show::limits(machines, resources, limit)));
+    let (id, Resources { cores, memory, gpus }) = (id.to_string(), resources);
+    let json = json!({ "id": id, "machines": machines, "cores": cores, "memory": memory, "gpus": gpus, "time_limit": limit.as_secs_f64(), "array": array });
+    Ok((id, json))
 }
 
 pub fn submit(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
-    let (id, Resources { cores, memory, gpus }, limit) =
-        send(console, &mut Client::new(folder), job, false)?;
-    console.result(|| json!({ "id": id, "cores": cores, "memory": memory, "gpus": gpus, "time_limit": limit.as_secs_f64() }), || id.clone());
+    let (id, json) = send(console, &mut Client::new(folder), job, false)?;
+    console.result(|| json, || id);
     Ok(Exit::SUCCESS)
 }
 
 pub fn run(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
     let mut client = Client::new(folder);
-    let (id, ..) = send(console, &mut client, job, true)?;
-    let status = stream(console, &mut client, &id, true, true)?;
+    let (id, _) = send(console, &mut client, job, true)?;
+    let (status, _) = stream(console, &mut client, &id, true, true)?;
+    let is_plain = status.tasks.is_none() && status.machines == 1;
     match status.ending() {
         // The cause of a failed start is the job's own first line of output.
-        Some(Ending::NotStarted { code: 126 | 127, .. } | Ending::Exited(_)) | None => {}
-        Some(ending) => console.note(&format!(
+        Some(Ending::NotStarted { code: 126 | 127, .. } | Ending::Exited(_)) if is_plain => {}
+        Some(Ending::Exited(0)) | None => {}
+        Some(_) => console.note(&format!(
             "job {id} {}: {}",
-            ending.state(),
-            ending.reason().unwrap_or_default()
+            status.state(),
+            status.reason.as_deref().unwrap_or_default()
         )),
     }
     Ok(status
@@ -71,7 +103,8 @@ pub fn run(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
 }
 
 pub fn logs(console: &Console, folder: &Folder, id: &str, follow: bool) -> Result<Exit> {
-    stream(console, &mut Client::new(folder), id, follow, false).map(|_| Exit::SUCCESS)
+    let (_, is_whole) = stream(console, &mut Client::new(folder), id, follow, false)?;
+    Ok(if is_whole { Exit::SUCCESS } else { Exit::INCOMPLETE })
 }
 
 /// Repeats a call across a restart of the peer, and says whether there was one.
@@ -99,59 +132,67 @@ fn patiently<C: Call>(
 }
 
 /// Copies a job's output to ours, or with `--json` into the one object that is printed at the end.
+/// Also says whether that was all of it.
 fn stream(
     console: &Console,
     client: &mut Client,
     id: &str,
     follow: bool,
     is_run: bool,
-) -> Result<JobStatus> {
-    let (mut offsets, mut kept, mut said) = ([0; 2], [Vec::new(), Vec::new()], None);
-    let status = loop {
-        let (Output { status, chunk }, restarted) =
-            patiently(console, client, || ReadOutput { id: id.into(), offsets, follow })?;
+) -> Result<(JobStatus, bool)> {
+    let (mut cursor, mut kept, mut all_gaps) =
+        (Cursor::default(), [Vec::new(), Vec::new()], BTreeSet::new());
+    let (mut said, mut say_at) = (None, Instant::now() + FIRST_NEWS);
+    let status = |client: &mut Client| {
+        patiently(console, client, || GetJob { id: id.into(), wait: false }).map(|reply| reply.0)
+    };
+    loop {
+        let (Output { streams, cursor: next, gaps, is_done }, restarted) =
+            patiently(console, client, || ReadOutput {
+                id: id.into(),
+                cursor: cursor.clone(),
+                follow,
+            })?;
         if restarted && is_run {
             client.call(Attach(id.into()))?;
         }
-        if follow && status.ended.is_none() && status.reason.is_some() && status.reason != said {
-            console.note(&format!("job {id} is {}: {}", status.state(), show::waiting(&status)));
-            said.clone_from(&status.reason);
-        }
-        let chunk = match chunk {
-            Ok(chunk) => chunk,
-            Err(_) if follow && status.ended.is_none() => continue,
-            Err(cause) if is_run => {
-                console.warn(&[cause]);
-                break status;
-            }
-            Err(cause) => return Err(Error::failed(cause)),
-        };
-        let [out, err] = &chunk.streams;
-        offsets = [offsets[0] + out.len() as u64, offsets[1] + err.len() as u64];
+        cursor = next;
+        console
+            .warn(&gaps.into_iter().filter(|gap| all_gaps.insert(gap.clone())).collect::<Vec<_>>());
         if console.json {
-            kept.iter_mut()
-                .zip(&chunk.streams)
-                .for_each(|(kept, bytes)| kept.extend_from_slice(bytes));
+            kept.iter_mut().zip(&streams).for_each(|(kept, bytes)| kept.extend_from_slice(bytes));
         } else {
-            write_out(out);
-            let _ = std::io::stderr().write_all(err);
+            write_out(&streams[0]);
+            let _ = std::io::stderr().write_all(&streams[1]);
         }
-        if if follow {
-            chunk.last && status.ended.is_some()
-        } else {
-            chunk.last || out.len() + err.len() < 1 << 16
-        } {
-            break status;
+        if is_done {
+            break;
+        } else if follow && say_at <= Instant::now() && streams.iter().all(|bytes| bytes.is_empty())
+        {
+            let status = status(client)?;
+            let is_news =
+                status.ended.is_none() && status.reason.is_some() && status.reason != said;
+            say_at = Instant::now() + if is_news { LATER_NEWS } else { FIRST_NEWS };
+            if is_news {
+                console.note(&format!(
+                    "job {id} is {}: {}",
+                    status.state(),
+                    show::waiting(&status)
+                ));
+                said = status.reason;
+            }
         }
-    };
+    }
+    let status = status(client)?;
     let json = || {
         let mut json = json::job(&status);
         [json["stdout"], json["stderr"]] =
             kept.each_ref().map(|bytes| String::from_utf8_lossy(bytes).into());
+        json["complete"] = all_gaps.is_empty().into();
         json
     };
     console.result(json, String::new);
-    Ok(status)
+    Ok((status, all_gaps.is_empty()))
 }
 
 pub fn list(console: &Console, folder: &Folder, all: bool) -> Result<Exit> {

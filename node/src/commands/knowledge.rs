@@ -59,9 +59,7 @@ pub fn inspect(console: &Console, paths: &[PathBuf]) -> Result<Exit> {
     let (site, base) =
         KnowledgeBase::inspect(&collect(paths)?, &"local".parse().map_err(Error::failed)?)?;
     let (total, mut matches) = (base.machines(), Matches::default());
-    base.shapes.into_iter().for_each(|shape| {
-        matches.push(Match { site: site.clone(), degree: None, why: Vec::new() }, shape)
-    });
+    base.shapes.into_iter().for_each(|shape| matches.push(Match::at(site.clone()), shape));
     let mut warnings: Vec<String> = base.warnings.iter().map(ToString::to_string).collect();
     if !base.uses.is_empty() {
         warnings.push(format!(

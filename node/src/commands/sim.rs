@@ -1,20 +1,15 @@
-//! `sim`.
+//! `sim network` and `sim faults`.
 
 use crate::{
-    arguments::SimNetwork,
-    console::{Console, Exit},
+    arguments::{SimFaults, SimNetwork},
+    console::{Console, Exit, Progress},
     show::table::Table,
 };
 use gridlore_model::units::format_size;
 use gridlore_service::{Context, Error, Result, settings::Settings};
 use gridlore_sim::network::{Report, Scenario};
 use serde_json::json;
-use std::{
-    fs::File,
-    io::{IsTerminal, Write},
-    time::Duration,
-};
-
+use std::time::Duration;
 const MAX_MACHINES: u64 = 2_000_000;
 const MAX_TIME: Duration = Duration::from_secs(86_400);
 
@@ -31,10 +26,7 @@ pub fn network(console: &Console, options: SimNetwork) -> Result<Exit> {
             "a simulation lasts up to a day, with delays of up to a minute and {MAX_MACHINES} machines in all"
         )));
     }
-    let file = csv
-        .as_ref()
-        .map(|path| File::create(path).doing(format_args!("write {}", path.display())))
-        .transpose()?;
+    let file = super::create(csv.as_deref())?;
     let run = |peers: &u32| {
         let (machines_per_site, queries, settings) =
             (machines as usize, queries as usize, settings.clone());
@@ -50,12 +42,8 @@ pub fn network(console: &Console, options: SimNetwork) -> Result<Exit> {
             seed,
             settings,
         };
-        let show = |text: String| {
-            _ = std::io::stderr().is_terminal().then(|| write!(std::io::stderr(), "\r{text:30}\r"))
-        };
-        let report = scenario.run(|done| show(format!("{peers} peers: {:.0}%", done * 100.0)));
-        show(String::new());
-        report
+        let mut progress = Progress::new(format!("{peers} peers"));
+        scenario.run(|done| progress.show(done))
     };
     let reports: Vec<Report> = peers.iter().map(run).collect();
     if let Some(mut writer) = file.map(csv::Writer::from_writer) {
@@ -64,6 +52,31 @@ pub fn network(console: &Console, options: SimNetwork) -> Result<Exit> {
     }
     console.result(|| json!({ "runs": reports }), || table(&reports));
     Ok(Exit::SUCCESS)
+}
+
+pub fn faults(console: &Console, SimFaults { seeds, seed }: &SimFaults) -> Result<Exit> {
+    let (mut progress, mut events, mut failures) = (Progress::new("seeds".into()), 0, Vec::new());
+    for (done, seed) in (0..*seeds).zip(u64::from(*seed)..) {
+        match gridlore_sim::faults::run(seed) {
+            Ok(count) => events += count,
+            Err(cause) => failures.push(format!("seed {seed}: {cause}")),
+        }
+        progress.show(f64::from(done) / f64::from(*seeds));
+    }
+    drop(progress);
+    let passed = *seeds as usize - failures.len();
+    console.result(
+        || json!({ "seeds": seeds, "passed": passed, "events": events, "failures": failures }),
+        || {
+            format!(
+                "{}\n{passed} of {seeds} seeds passed, with {events} events",
+                failures.join("\n")
+            )
+            .trim_start()
+            .into()
+        },
+    );
+    Ok(if failures.is_empty() { Exit::SUCCESS } else { Exit::FAILURE })
 }
 
 fn table(reports: &[Report]) -> String {

@@ -251,3 +251,9 @@ pub fn doctor(console: &Console, folder: &Folder) -> Exit {
     );
     if is_healthy { Exit::SUCCESS } else { Exit::FAILURE }
 }
+
+pub fn list(console: &Console, folder: &Folder) -> Result<Exit> {
+    let sites = Client::new(folder).call(gridlore_service::api::ListSites)?;
+    console.result(|| json::sites(&sites), || crate::show::sites::table(&sites.sites));
+    Ok(console.coverage(&gridlore_discovery::Coverage { absent: Vec::new(), ..sites.coverage }))
+}

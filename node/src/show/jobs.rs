@@ -1,18 +1,28 @@
 //! Jobs.
 
-use super::table::{self, Table};
+use super::{
+    machines::hosts,
+    table::{self, Table},
+};
 use gridlore_model::{
     job::Resources,
-    text::counted,
+    text::{counted, some_of},
     units::{format_duration, format_size},
 };
-use gridlore_service::{api::JobStatus, json::instant};
+use gridlore_service::{
+    api::{JobStatus, Tasks},
+    json::instant,
+};
 use std::time::{Duration, SystemTime};
 
 const MAX_COMMAND_CHARS: usize = 48;
 
 /// What a job is given, as far as that is known before it has a machine.
-pub fn limits(Resources { cores, memory, gpus }: Resources, limit: Duration) -> String {
+pub fn limits(
+    machines: u32,
+    Resources { cores, memory, gpus }: Resources,
+    limit: Duration,
+) -> String {
     let mut parts = Vec::from_iter((gpus > 0).then(|| counted(gpus, "GPU")));
     parts.extend(cores.or((gpus == 0).then_some(1)).map(|cores| counted(cores, "core")));
     parts.extend(memory.map(format_size));
@@ -25,7 +35,9 @@ pub fn limits(Resources { cores, memory, gpus }: Resources, limit: Duration) -> 
         (!shared.is_empty())
             .then(|| format!("a matching share of the machine's {}", shared.join(" and "))),
     );
-    format!("{}, for up to {}", parts.join(", "), format_duration(limit))
+    let each =
+        if machines > 1 { format!(" on each of {machines} machines") } else { String::new() };
+    format!("{}{each}, for up to {}", parts.join(", "), format_duration(limit))
 }
 
 fn command(status: &JobStatus) -> String {
@@ -50,7 +62,11 @@ pub fn waiting(status: &JobStatus) -> String {
 }
 
 pub fn one_line(status: &JobStatus) -> String {
-    let site = status.site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default();
+    let site = if status.sites.is_empty() {
+        String::new()
+    } else {
+        format!(" at {}", some_of(&status.sites, 5))
+    };
     let reason = status
         .reason
         .as_ref()
@@ -60,8 +76,9 @@ pub fn one_line(status: &JobStatus) -> String {
 }
 
 pub fn table(jobs: &[JobStatus]) -> String {
-    let mut table =
-        Table::new(&["ID", "USER", "STATE", "SITE", "MACHINE", ">TIME", ">EXIT", "COMMAND"]);
+    let mut table = Table::new(&[
+        "ID", "USER", "STATE", ">DONE", "SITE", "MACHINE", ">TIME", ">EXIT", "COMMAND",
+    ]);
     for job in jobs {
         let mut command = command(job);
         if let Some((cut, _)) = command.char_indices().nth(MAX_COMMAND_CHARS) {
@@ -71,8 +88,11 @@ pub fn table(jobs: &[JobStatus]) -> String {
             job.id.to_string(),
             job.user.account.to_string(),
             job.state().into(),
-            job.site.as_ref().map_or(String::new(), ToString::to_string),
-            job.placement.as_ref().map_or(String::new(), |placement| placement.machine.to_string()),
+            job.tasks.map_or(String::new(), |tasks| {
+                format!("{}/{}", tasks.total - tasks.queued - tasks.running, tasks.total)
+            }),
+            some_of(&job.sites, 2),
+            hosts(job.ranks.iter().map(|(_, placement)| placement.machine.as_str())),
             run_time(job),
             job.ending()
                 .and_then(|ending| ending.exit_code())
@@ -84,16 +104,47 @@ pub fn table(jobs: &[JobStatus]) -> String {
 }
 
 pub fn details(status: &JobStatus) -> String {
-    let given = status.placement.as_ref().map(|placement| Resources {
+    let given = status.ranks.iter().map(|(_, placement)| Resources {
         cores: Some(placement.cores),
         memory: placement.memory,
         gpus: placement.gpus.count_ones(),
     });
-    let place = status
-        .site
-        .as_ref()
-        .zip(status.placement.as_ref())
-        .map(|(site, placement)| format!("{} at {site}", placement.machine));
+    let given = given.clone().next().filter(|first| given.clone().all(|each| each == *first));
+    let alike = status.ranks.chunk_by(|a, b| (&a.0, &a.1.group) == (&b.0, &b.1.group));
+    let places: Vec<String> = alike
+        .map(|ranks| {
+            let (site, first) = &ranks[0];
+            let group = if first.group.is_empty() {
+                String::new()
+            } else {
+                format!(" for {}", first.group)
+            };
+            format!(
+                "{} at {site}{group}",
+                hosts(ranks.iter().map(|(_, placement)| placement.machine.as_str()))
+            )
+        })
+        .collect();
+    let tasks =
+        status.tasks.map(|Tasks { total, queued, running, succeeded, failed, cancelled }| {
+            let counts = [
+                (queued, "queued"),
+                (running, "running"),
+                (succeeded, "succeeded"),
+                (failed, "failed"),
+                (cancelled, "cancelled"),
+            ];
+            let counts = counts
+                .into_iter()
+                .filter(|(count, _)| *count > 0)
+                .map(|(count, state)| format!("{count} {state}"));
+            format!("{total}: {}", some_of(counts, 5))
+        });
+    let retries = match (status.retries, status.tasks) {
+        ([_, 0], _) => String::new(),
+        ([used, most], Some(_)) => format!("{used} used, of {most} for each task"),
+        ([used, most], None) => format!("{used} used, of {most}"),
+    };
     table::pairs(&[
         ("job", status.id.to_string()),
         ("state", status.state().into()),
@@ -101,8 +152,11 @@ pub fn details(status: &JobStatus) -> String {
         ("user", status.user.to_string()),
         ("command", command(status)),
         ("where", status.condition.clone()),
-        ("limits", limits(given.unwrap_or(status.resources), status.limit)),
-        ("machine", place.unwrap_or_default()),
+        ("tasks", tasks.unwrap_or_default()),
+        ("limits", limits(status.machines, given.unwrap_or(status.resources), status.limit)),
+        ("retries", retries),
+        (if status.machines > 1 { "machines" } else { "machine" }, places.join("; ")),
+        ("sites", if places.is_empty() { some_of(&status.sites, 8) } else { String::new() }),
         ("submitted", instant(status.submitted)),
         ("started", status.started.map(instant).unwrap_or_default()),
         ("ran for", run_time(status)),

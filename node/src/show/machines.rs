@@ -7,7 +7,7 @@ use gridlore_model::{
     hostlist,
     term::gl,
     text::counted,
-    units::{Quantity, format_size},
+    units::{Quantity, format_duration, format_size},
 };
 use gridlore_service::api::Matches;
 use std::collections::HashMap;
@@ -103,6 +103,14 @@ pub fn table(matches: &Matches, with_sites: bool, most_rows: usize) -> String {
             parts(shape, PartKind::Gpu),
             parts(shape, PartKind::Network),
             about.degree.filter(|_| has_degrees).map_or("", Degree::name).into(),
+            about.free.map_or(String::new(), |free| match free.starts_in.is_zero() {
+                true => "now".into(),
+                false => format!("in {}", format_duration(free.starts_in)),
+            }),
+            about.free.map_or(String::new(), |free| {
+                let gpus = (shape.gpus() > 0).then(|| format!(", {}", counted(free.gpus, "GPU")));
+                counted(free.cores, "core") + &gpus.unwrap_or_default()
+            }),
         ];
         // Machines with unrelated names get rows of their own, which keeps the ranges short.
         let family = shape
@@ -114,6 +122,7 @@ pub fn table(matches: &Matches, with_sites: bool, most_rows: usize) -> String {
     }));
     let mut table = Table::new(&[
         "SITE", "MACHINES", ">COUNT", ">CORES", ">MEMORY", "CPU", "GPUS", "NETWORK", "MATCH",
+        "START", "IDLE NOW",
     ]);
     for (([site, rest @ ..], _), names) in rows.iter().take(most_rows) {
         table.row(

@@ -88,7 +88,7 @@ impl Needs {
         let rankers: Vec<Ranker> =
             self.groups.iter().map(|(filter, _)| Ranker::new(filter)).collect();
         let by_name = matchers.iter().max_by_key(|matcher| matcher.reads_name())?;
-        let is_bound = self.bounds.iter().flatten().any(|bounds| *bounds != Bounds::default());
+        let is_bound = self.is_bound();
         let mut wiring: HashMap<Vec<*const gridlore_model::Thing>, Vec<Attachment>> =
             HashMap::new();
         let mut members: HashMap<_, Vec<(_, &Shape, &[SmolStr])>> = HashMap::new();
@@ -108,10 +108,7 @@ impl Needs {
                     .map(|part| std::sync::Arc::as_ptr(&part.thing));
                 let adapters: Vec<_> = adapters.collect();
                 if !wiring.contains_key(&adapters) {
-                    wiring.insert(
-                        adapters.clone(),
-                        if is_bound { self.attachments(site, shape) } else { Vec::new() },
-                    );
+                    wiring.insert(adapters.clone(), self.attachments(site, shape));
                 }
                 let fit = rankers[groups.trailing_zeros() as usize].fit(shape);
                 members.entry((groups, adapters)).or_default().push((fit, shape, names));
@@ -152,9 +149,14 @@ impl Needs {
         Some(supply)
     }
 
-    fn attachments(&self, site: &SiteName, shape: &Shape) -> Vec<Attachment> {
+    fn is_bound(&self) -> bool {
+        self.bounds.iter().flatten().any(|bounds| *bounds != Bounds::default())
+    }
+
+    /// Machines of a site that have the same are connected alike, as far as the request can tell.
+    pub fn attachments(&self, site: &SiteName, shape: &Shape) -> Vec<Attachment> {
         let mut attachments = Vec::new();
-        for adapter in shape.parts_of(PartKind::Network) {
+        for adapter in shape.parts_of(PartKind::Network).filter(|_| self.is_bound()) {
             let thing = &adapter.thing;
             let is_ethernet = thing.is(&gl::ETHERNET) || !adapter.is_identified();
             let rate = thing.number(&gl::BANDWIDTH).unwrap_or(0.0);

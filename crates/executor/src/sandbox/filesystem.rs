@@ -3,16 +3,15 @@
 //! What is not mounted cannot be reached, sockets included. Landlock then makes the software
 //! read-only and forbids further mounts.
 
-use super::{SCRATCH, Setting};
+use super::Setting;
 use landlock::{
-    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus,
-    Scope, path_beneath_rules,
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules,
 };
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use std::{
     ffi::CString,
     fs, io,
-    os::unix::fs::symlink,
+    os::{fd::OwnedFd, unix::fs::symlink},
     path::{Path, PathBuf},
 };
 
@@ -66,8 +65,8 @@ impl Root {
 }
 
 /// Builds the job's root and moves into it. Returns the rules that the command must be put under.
-pub fn enter(setting: &Setting) -> io::Result<RulesetCreated> {
-    let (task, scratch) = (setting.task, setting.attempt_folder.join(SCRATCH));
+pub fn enter(setting: &Setting) -> io::Result<OwnedFd> {
+    let Setting { work, rank, scratch, .. } = *setting;
     let root = Root(scratch.join("root"));
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     context(
@@ -85,7 +84,7 @@ pub fn enter(setting: &Setting) -> io::Result<RulesetCreated> {
     // Often a link into `/run`.
     if let Some(resolver) = fs::canonicalize("/etc/resolv.conf")
         .ok()
-        .filter(|real| task.network && !root.at(real).exists())
+        .filter(|real| work.network && !root.at(real).exists())
     {
         root.bind(&resolver, &resolver)?;
     }
@@ -94,7 +93,7 @@ pub fn enter(setting: &Setting) -> io::Result<RulesetCreated> {
     let devices: Vec<&Path> = DEVICES
         .map(Path::new)
         .into_iter()
-        .chain(task.devices.iter().map(PathBuf::as_path))
+        .chain(rank.devices.iter().map(PathBuf::as_path))
         .filter(|device| device.exists())
         .collect();
     devices.iter().try_for_each(|device| root.bind(device, device))?;
@@ -104,10 +103,10 @@ pub fn enter(setting: &Setting) -> io::Result<RulesetCreated> {
     root.fresh(
         "tmpfs",
         "/dev/shm",
-        &task.memory.map_or("mode=1777".into(), |bytes| format!("mode=1777,size={}", bytes.max(1))),
+        &rank.memory.map_or("mode=1777".into(), |bytes| format!("mode=1777,size={}", bytes.max(1))),
     )?;
     root.fresh("proc", "/proc", "")?;
-    task.shares.iter().try_for_each(|share| root.bind(share, share))?;
+    work.shares.iter().try_for_each(|share| root.bind(share, share))?;
     // The site's own folder may lie under one of those.
     if root.at(setting.site_folder).exists() {
         root.fresh("tmpfs", setting.site_folder, "mode=0,size=4k")?;
@@ -122,7 +121,7 @@ pub fn enter(setting: &Setting) -> io::Result<RulesetCreated> {
         .map(Path::new)
         .into_iter()
         .chain(devices)
-        .chain(task.shares.iter().map(PathBuf::as_path));
+        .chain(work.shares.iter().map(PathBuf::as_path));
     let rules = || {
         Ruleset::default()
             .handle_access(AccessFs::from_all(LANDLOCK))?
@@ -135,15 +134,5 @@ pub fn enter(setting: &Setting) -> io::Result<RulesetCreated> {
     };
     let rules = rules().map_err(io::Error::other)?;
     // A kernel without Landlock gives no descriptor, and would let the job write where its user can.
-    match Option::<std::os::fd::OwnedFd>::from(rules.try_clone()?) {
-        Some(_) => Ok(rules),
-        None => Err(io::Error::other("this kernel has no Landlock")),
-    }
-}
-
-pub fn restrict(rules: RulesetCreated) -> io::Result<()> {
-    match rules.restrict_self().map_err(io::Error::other)?.ruleset {
-        RulesetStatus::NotEnforced => Err(io::ErrorKind::Unsupported.into()),
-        _ => Ok(()),
-    }
+    Option::from(rules).ok_or_else(|| io::Error::other("this kernel has no Landlock"))
 }

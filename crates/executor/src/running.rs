@@ -1,0 +1,175 @@
+//! One attempt under the supervisor: its ranks, its tasks one after another, and their limits.
+
+use crate::{
+    Attempts, Work,
+    attempts::{Done, Progress},
+    memory::Processes,
+    output::Log,
+    sandbox::{self, Child, SCRATCH, Setting, Status},
+};
+use gridlore_model::job::{Attempt, BATCH_WINDOW, Ending, GRACE, Stream};
+use rustix::process::WaitOptions;
+use std::{
+    io,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+/// How often a kill is repeated.
+const INSIST: Duration = Duration::from_millis(250);
+
+pub struct Running {
+    pub attempt: Attempt,
+    /// The inits whose task is not over, and their memory limits.
+    pub ranks: Vec<(Child, Option<u64>)>,
+    /// Those that have nothing more to do, and are yet to be reaped.
+    pub leaving: Vec<Child>,
+    logs: [Log; 2],
+    pub done: Vec<Done>,
+    progress: Option<Progress>,
+    /// Until when a batch may begin a task. `None` once it will begin no more.
+    window: Option<Instant>,
+    limit: Duration,
+    /// When it is next sent a signal: SIGTERM at its limit, or SIGKILL once it is `stopped`.
+    deadline: Instant,
+    /// Why it is being stopped, which is also how its task ends.
+    stopped: Option<Ending>,
+    confined: bool,
+}
+
+impl Running {
+    /// A rank that cannot be started ends the others.
+    pub fn start(work: &Work, attempts: &Attempts, site_folder: &Path, confined: bool) -> Self {
+        let (attempt, now) = (work.attempt.clone(), Instant::now());
+        let is_batch = work.task_count() > 1 && work.ranks.len() == 1;
+        let mut this = Self {
+            ranks: Vec::new(),
+            leaving: Vec::new(),
+            logs: [Stream::Stdout, Stream::Stderr]
+                .map(|stream| Log::new(attempts.log(&attempt, stream))),
+            done: Vec::new(),
+            progress: is_batch.then(|| attempts.begin_batch(&attempt).ok()).flatten(),
+            window: is_batch.then(|| now + BATCH_WINDOW),
+            limit: work.limit,
+            deadline: now + work.limit,
+            stopped: None,
+            confined,
+            attempt,
+        };
+        let started: io::Result<()> =
+            work.ranks.iter().enumerate().try_for_each(|(number, rank)| {
+                let scratch =
+                    &attempts.folder(&work.attempt).join(SCRATCH).join(number.to_string());
+                let child =
+                    sandbox::spawn(&Setting { work, rank, site_folder, scratch, confined })?;
+                this.ranks.push((child, rank.memory));
+                Ok(())
+            });
+        if let Err(error) = started {
+            this.stop(sandbox::not_made(&error));
+        }
+        this
+    }
+
+    pub fn stop(&mut self, why: Ending) {
+        if self.stopped.is_none() {
+            (self.stopped, self.deadline) = (Some(why), Instant::now() + GRACE);
+            self.ranks.iter().for_each(|(child, _)| child.terminate());
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ranks.is_empty()
+    }
+
+    /// Once a batch will begin no more tasks, how those before its last ended.
+    pub fn closed(&self) -> Option<Vec<Ending>> {
+        self.window.is_none().then(|| self.done.iter().map(|(ending, _)| ending.clone()).collect())
+    }
+    pub fn next_deadline(&self) -> Instant {
+        self.window.map_or(self.deadline, |window| window.min(self.deadline))
+    }
+
+    pub fn has_memory_limit(&self) -> bool {
+        self.ranks.iter().any(|(_, memory)| memory.is_some())
+    }
+
+    fn finish_task(&mut self, ending: Ending) {
+        if let Ending::NotStarted { cause, .. } = &ending {
+            self.logs[1].append(format!("{cause}\n").as_bytes());
+        }
+        self.done.push((ending, self.logs.each_ref().map(|log| log.written)));
+    }
+
+    /// Copies output and takes endings. Says whether there was output.
+    pub fn attend(&mut self, buffer: &mut [u8]) -> bool {
+        let (before, mut index) = (self.logs.each_ref().map(|log| log.written), 0);
+        while let Some((child, _)) = self.ranks.get_mut(index) {
+            let status = child.status(buffer);
+            // An init that was killed says nothing, and its processes are gone only when it is.
+            let is_gone =
+                status.is_none() && child.line.is_none() && child.reap(WaitOptions::NOHANG);
+            let killed = || Status { ending: Ending::Signalled(libc::SIGKILL), has_next: false };
+            let status = status.or_else(|| is_gone.then(killed));
+            for (log, pipe) in self.logs.iter_mut().zip(&mut child.pipes) {
+                while log.pump(pipe, buffer) && status.is_some() {}
+            }
+            let Some(Status { ending, has_next }) = status else {
+                index += 1;
+                continue;
+            };
+            let now = Instant::now();
+            if has_next && self.stopped.is_none() && self.window.is_some_and(|window| now < window)
+            {
+                self.finish_task(ending);
+                // Unless this is noted, a new supervisor would take the next task for one that never began.
+                let is_noted = self
+                    .progress
+                    .as_mut()
+                    .zip(self.done.last())
+                    .is_some_and(|(progress, done)| progress.add(done).is_ok());
+                self.deadline = now + self.limit;
+                if !is_noted || !self.ranks[index].0.proceed() {
+                    self.dismiss(index, false);
+                }
+                return self.logs.each_ref().map(|log| log.written) != before;
+            }
+            self.dismiss(index, is_gone);
+            if ending != Ending::SUCCESS {
+                self.stop(ending);
+            }
+        }
+        let ending = self.stopped.clone().unwrap_or(Ending::SUCCESS);
+        if self.has_ended() {
+            self.finish_task(ending);
+        }
+        self.logs.each_ref().map(|log| log.written) != before
+    }
+
+    fn dismiss(&mut self, index: usize, is_reaped: bool) {
+        let (mut child, _) = self.ranks.swap_remove(index);
+        (child.line, child.pipes) = Default::default();
+        self.leaving.extend((!is_reaped).then_some(child));
+    }
+
+    /// Says whether that closed a batch's window.
+    pub fn enforce_limits(&mut self, now: Instant, processes: Option<&Processes>) -> bool {
+        let is_over = |(child, memory): &(Child, Option<u64>)| {
+            memory.filter(|limit| {
+                processes
+                    .is_some_and(|all| all.use_more_than(child.pid.as_raw_nonzero().get(), *limit))
+            })
+        };
+        if let Some(limit) = processes.and_then(|_| self.ranks.iter().find_map(is_over)) {
+            self.stopped.get_or_insert(Ending::OutOfMemory(limit));
+            self.deadline = now;
+        }
+        if self.deadline <= now && self.stopped.is_some() {
+            self.ranks.iter().for_each(|(child, _)| sandbox::kill(child.pid, self.confined));
+            self.deadline = now + INSIST;
+        } else if self.deadline <= now {
+            self.stop(Ending::TimeLimit(self.limit));
+        }
+        self.window.take_if(|window| *window <= now).is_some()
+    }
+}

@@ -1,0 +1,154 @@
+//! The first process of a sandbox. It builds the job's file system, and runs each task until all of
+//! that task's processes are gone.
+
+use super::{NOBODY, Setting, Status, command::Command, filesystem};
+use crate::memory::Processes;
+use gridlore_model::job::Ending;
+use rustix::{
+    fs::{Gid, Uid},
+    process::{self, Pid, Signal, WaitOptions},
+};
+use std::{fs, io, os::fd::AsRawFd, path::PathBuf};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// `report` says whether to go on to the next task.
+pub fn run(
+    setting: &Setting,
+    (uid, gid): (Uid, Gid),
+    signals: &libc::sigset_t,
+    report: &mut dyn FnMut(Status) -> bool,
+) -> io::Result<()> {
+    let Setting { work, rank, scratch, confined, .. } = *setting;
+    // Jobs do not outlive their supervisor, because nothing would then enforce their limits.
+    process::set_parent_process_death_signal(Some(if confined {
+        Signal::KILL
+    } else {
+        Signal::USR1
+    }))?;
+    process::setsid()?;
+    let (folders, ruleset): (Vec<PathBuf>, _) = if confined {
+        if !uid.is_root() {
+            fs::write("/proc/self/setgroups", "deny")?;
+            fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
+            fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))?;
+        }
+        if !work.network {
+            raise_loopback()?;
+        }
+        (
+            [filesystem::WORK, "/tmp", "/dev/shm"].map(Into::into).into(),
+            Some(filesystem::enter(setting)?),
+        )
+    } else {
+        process::set_child_subreaper(Some(process::getpid()))?;
+        (vec![scratch.join("work"), scratch.join("tmp")], None)
+    };
+    process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    if work.command.is_empty() {
+        report(Status { ending: Ending::SUCCESS, has_next: false });
+        return Ok(());
+    }
+
+    let [home, tmp] = [0, 1].map(|index| folders[index].to_string_lossy());
+    let usual = [("PATH", PATH), ("HOME", &home), ("TMPDIR", &tmp), ("LANG", "C.UTF-8")];
+    let asked =
+        work.environment.iter().chain(&rank.environment).map(|(name, value)| (&**name, &**value));
+    let account = (confined && uid.is_root()).then_some(NOBODY);
+    let mut command =
+        Command::new(&work.command, usual.into_iter().chain(asked), &folders[0], account, ruleset)?;
+    let count_files = || {
+        folders
+            .iter()
+            .map(|folder| fs::read_dir(folder).map(Iterator::count).ok())
+            .collect::<Vec<_>>()
+    };
+    let (count, first) = (work.task_count() as u32, work.tasks.as_ref().map(|tasks| tasks.start));
+    let when_clean = (count > 1).then(count_files);
+    for position in 0..count {
+        let (ending, was_stopped) = match command.spawn(first.map(|first| first + position)) {
+            Ok(job) => shepherd(job, confined, signals),
+            Err(error) => (not_run(&work.command[0], &error), false),
+        };
+        let has_next = position + 1 < count && !was_stopped && when_clean == Some(count_files());
+        if !report(Status { ending, has_next }) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn not_run(program: &str, error: &io::Error) -> Ending {
+    let program: String = program.chars().take(256).collect();
+    match error.kind() {
+        io::ErrorKind::NotFound => {
+            Ending::NotStarted { code: 127, cause: format!("command not found: {program}") }
+        }
+        io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory => super::not_made(error),
+        _ => Ending::NotStarted { code: 126, cause: format!("cannot run {program}: {error}") },
+    }
+}
+
+/// Reaps orphans and passes signals on, until the command and all that it started have ended.
+/// Also says whether it was told to stop.
+fn shepherd(job: Pid, confined: bool, signals: &libc::sigset_t) -> (Ending, bool) {
+    let signal_all = |signal: Signal| {
+        if confined {
+            // SAFETY: in a PID namespace of its own, -1 means only the job's processes.
+            unsafe { libc::kill(-1, signal.as_raw()) };
+        } else {
+            let descendants =
+                Processes::read().descendants(process::getpid().as_raw_nonzero().get());
+            descendants
+                .into_iter()
+                .filter_map(Pid::from_raw)
+                .for_each(|pid| _ = process::kill_process(pid, signal));
+        }
+    };
+    let (mut ending, mut has_grace, mut was_stopped) = (None, false, false);
+    loop {
+        let mut signal = 0;
+        // SAFETY: both pointers are to initialised values.
+        unsafe { libc::sigwait(signals, &mut signal) };
+        match signal {
+            libc::SIGTERM => signal_all(Signal::TERM),
+            libc::SIGUSR1 => signal_all(Signal::KILL),
+            _ => {}
+        }
+        was_stopped |= signal != libc::SIGCHLD;
+        // After a stop, children keep their grace even if the shell that started them is gone.
+        has_grace = (has_grace || signal == libc::SIGTERM) && signal != libc::SIGUSR1;
+        loop {
+            match process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if pid == job => {
+                    ending = status
+                        .exit_status()
+                        .map(Ending::Exited)
+                        .or(status.terminating_signal().map(Ending::Signalled));
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(_) => return (ending.unwrap_or(Ending::Signalled(libc::SIGKILL)), was_stopped),
+            }
+        }
+        if ending.is_some() && !has_grace {
+            signal_all(Signal::KILL);
+        }
+    }
+}
+
+fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(
+        rustix::net::AddressFamily::UNIX,
+        rustix::net::SocketType::DGRAM,
+        None,
+    )?;
+    // SAFETY: all zeroes is a valid `ifreq`, and this request reads only its name and flags.
+    let outcome = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
+    };
+    if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}

@@ -1,0 +1,197 @@
+//! A job at its home. A plain job is an array of one task.
+//!
+//! The journal has the submission and each attempt. All else here follows from those.
+
+use super::attempt::Try;
+use crate::{Time, Unit};
+use gridlore_model::{
+    job::{Ask, Ending, Launch},
+    request::Bounds,
+};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Span {
+    pub unit: Unit,
+    /// How many times as long the job takes, and may take, across sites.
+    pub stretch: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub ask: Arc<Ask>,
+    /// The user's own words for the machines that it needs.
+    pub condition: String,
+    pub launch: Arc<Launch>,
+    pub array: Option<u32>,
+    /// For each task.
+    pub retries: u32,
+    /// How long after its submission it may start.
+    pub begin: Duration,
+    /// Whether it may be divided between sites at will.
+    pub span: Option<Span>,
+    /// For a request for groups, what must hold between a machine of each and one of each.
+    pub bounds: Option<Vec<Vec<Bounds>>>,
+}
+
+impl Spec {
+    /// A job of one task, at one site, with no retry.
+    pub fn plain(ask: Ask, launch: Arc<Launch>) -> Self {
+        let (condition, array, retries, begin, span, bounds) = Default::default();
+        Self { ask: Arc::new(ask), condition, launch, array, retries, begin, span, bounds }
+    }
+
+    /// How many units a site must have for the whole job.
+    pub fn units(&self) -> u32 {
+        match self.span {
+            Some(Span { unit: Unit::Cores, .. }) => {
+                self.ask.demands[0].resources.cores.unwrap_or(1)
+            }
+            _ => self.ask.machines(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Submission {
+    pub number: u64,
+    pub spec: Arc<Spec>,
+    pub at: Time,
+    pub cancelled: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tasks {
+    /// The start and end of each range of tasks that wait.
+    pending: BTreeMap<u32, u32>,
+    pub waiting: u32,
+    pub succeeded: u32,
+    /// Those that have not succeeded and will not be tried again, how many of them were cancelled, and the first.
+    pub failed: u32,
+    pub cancelled: u32,
+    pub first_failure: Option<(u32, Ending)>,
+    pub retries_used: u32,
+    retried: BTreeMap<u32, u32>,
+    /// How many have ended, and how long they took together.
+    timed: (u32, Duration),
+}
+
+impl Tasks {
+    pub(super) fn add(&mut self, tasks: Range<u32>) {
+        if !tasks.is_empty() {
+            self.waiting += tasks.len() as u32;
+            let end = self.pending.remove(&tasks.end).unwrap_or(tasks.end);
+            self.pending.insert(tasks.start, end);
+        }
+    }
+
+    fn remove(&mut self, tasks: &Range<u32>) {
+        while let Some((&start, &end)) =
+            self.pending.range(..tasks.end).next_back().filter(|(_, end)| **end > tasks.start)
+        {
+            self.pending.remove(&start);
+            self.waiting -= end - start;
+            self.add(tasks.end..end);
+            self.add(start..tasks.start);
+        }
+    }
+
+    /// Takes up to `most` of the first tasks that wait.
+    pub(super) fn take(&mut self, most: u32) -> Option<Range<u32>> {
+        let (&start, &end) = self.pending.first_key_value()?;
+        let tasks = start..end.min(start + most);
+        self.remove(&tasks);
+        Some(tasks)
+    }
+
+    pub(super) fn mean_time(&self) -> Option<Duration> {
+        self.timed.1.checked_div(self.timed.0)
+    }
+
+    pub fn is_waiting(&self, task: u32) -> bool {
+        self.pending.range(..=task).next_back().is_some_and(|(_, end)| task < *end)
+    }
+
+    pub fn retries_of(&self, task: u32) -> u32 {
+        *self.retried.get(&task).unwrap_or(&0)
+    }
+
+    /// Counts the endings of an attempt's tasks, past the first `counted`. If it is over, the tasks
+    /// that it never began wait again, at no cost.
+    fn settle(&mut self, tried: &Try, counted: usize, retries: u32) {
+        let endings = tried.endings();
+        if tried.ended_at().is_some() {
+            self.add(tried.tasks.start + endings.len() as u32..tried.tasks.end);
+            self.timed = (self.timed.0 + endings.len() as u32, self.timed.1 + tried.ran());
+        }
+        for (task, ending) in tried.tasks.clone().zip(endings).skip(counted) {
+            if ending == Ending::SUCCESS {
+                self.succeeded += 1;
+            } else if ending.may_be_retried() && self.retries_of(task) < retries {
+                *self.retried.entry(task).or_default() += 1;
+                self.retries_used += 1;
+                self.add(task..task + 1);
+            } else {
+                self.failed += 1;
+                self.cancelled += u32::from(ending == Ending::Cancelled);
+                self.first_failure.take_if(|(first, _)| task < *first);
+                self.first_failure.get_or_insert((task, ending));
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub submission: Submission,
+    /// Its attempts, of which the first has the number 1.
+    pub tries: Vec<Try>,
+    pub tasks: Tasks,
+    /// How many attempts are not over.
+    pub open: u32,
+    /// When the last of the others ended.
+    last_end: Time,
+}
+
+impl Job {
+    pub(super) fn new(submission: Submission, tries: Vec<Try>) -> Self {
+        let (open, last_end) = (tries.len() as u32, submission.at);
+        let mut this = Self { submission, tries, tasks: Tasks::default(), open, last_end };
+        this.tasks.add(0..this.spec().array.unwrap_or(1));
+        for index in 0..this.tries.len() {
+            this.tasks.remove(&this.tries[index].tasks);
+            this.settle(index, 0);
+        }
+        this
+    }
+    pub fn spec(&self) -> &Arc<Spec> {
+        &self.submission.spec
+    }
+
+    /// Counts what is new of an attempt that was not over, of whose endings so many were counted.
+    pub(super) fn settle(&mut self, index: usize, counted: usize) {
+        self.tasks.settle(&self.tries[index], counted, self.submission.spec.retries);
+        if let Some(at) = self.tries[index].ended_at() {
+            (self.last_end, self.open) = (self.last_end.max(at), self.open - 1);
+        }
+    }
+    pub fn is_waiting(&self) -> bool {
+        self.tasks.waiting > 0 && self.submission.cancelled.is_none()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.open == 0 && !self.is_waiting()
+    }
+
+    /// An array ends as its first task that failed.
+    pub fn ended(&self) -> Option<(Time, Ending)> {
+        let (Tasks { waiting, failed, first_failure, .. }, at) = (&self.tasks, self.last_end);
+        let is_cut_short = *waiting > 0 || (*failed > 0 && self.spec().array.is_some());
+        self.has_ended().then(|| match (self.submission.cancelled, first_failure) {
+            (Some(cancelled), _) if is_cut_short => (at.max(cancelled), Ending::Cancelled),
+            (_, Some((_, ending))) => (at, ending.clone()),
+            (_, None) => (at, Ending::SUCCESS),
+        })
+    }
+}

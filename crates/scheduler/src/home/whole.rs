@@ -1,0 +1,192 @@
+//! Looking for one site to run a job: its tickets, the choice among offers, and its reservation.
+
+use super::{
+    Candidate, Search,
+    filing::{Filing, Offer, Standing},
+    inquiry::Inquiry,
+};
+use crate::{
+    Time, Turn, Unit,
+    links::SILENT,
+    protocol::{Serial, Terms},
+    provider::MAX_OFFERS,
+};
+use gridlore_model::{SiteName, text::stable_hash};
+use std::time::Duration;
+
+/// How many tickets a job has, and how long it waits before it has the next number. The first wait
+/// ends early if every site has said that the job must queue.
+const WAVES: [(usize, Duration); 4] = [
+    (4, Duration::from_millis(250)),
+    (16, Duration::from_secs(2)),
+    (32, Duration::from_secs(3600)),
+    (MAX_TICKETS, Duration::MAX),
+];
+const MAX_TICKETS: usize = 64;
+/// How long an offer waits for a better one from a site that has not answered yet.
+const COMPARE: Duration = Duration::from_millis(250);
+/// A reservation at a site that has been silent for this long is moved.
+const PATIENCE: Duration = Duration::from_secs(30);
+const INQUIRE_AGAIN: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Whole {
+    pub filings: Vec<Filing>,
+    wave: usize,
+    widen_at: Option<Time>,
+    /// The one site that is asked for a firm reservation.
+    firm: Option<SiteName>,
+    pub inquiry: Option<Inquiry>,
+    inquire_at: Time,
+    /// How many offers an array has asked each site for.
+    copies: u32,
+}
+
+impl Whole {
+    pub fn withdraw(&mut self, search: &Search, unless: impl Fn(&Filing) -> bool, turn: &mut Turn) {
+        let gone = self.filings.extract_if(.., |filing| !unless(filing));
+        gone.for_each(|filing| filing.withdraw(search.ticket(false), turn));
+    }
+
+    /// A grant to `site` has used up a plain job's ticket there, and an array's reservation.
+    pub fn granted(&mut self, search: &Search, site: &SiteName) {
+        self.filings.retain(|filing| search.spec.array.is_some() || filing.site != *site);
+        self.firm.take_if(|firm| firm == site);
+        self.filings.iter_mut().for_each(|filing| filing.offer = None);
+    }
+
+    pub fn is_firm(&self) -> bool {
+        let has_firm_place =
+            |filing: &Filing| matches!(filing.standing, Standing::Queued { ages_after: None, .. });
+        self.firm.is_some() || self.filings.iter().any(has_firm_place)
+    }
+
+    /// Adds tickets: at the best-fitting sites, and among those at home and at others drawn by size.
+    fn widen(&mut self, search: &Search, turn: &mut Turn) {
+        let is_open =
+            |filing: &&Filing| !filing.is_refused() && turn.silence(&filing.site) <= SILENT;
+        let room = WAVES[self.wave].0.saturating_sub(self.filings.iter().filter(is_open).count());
+        if room == 0 || self.filings.len() >= 2 * MAX_TICKETS {
+            return;
+        }
+        let is_new = |site: &&Candidate| self.filings.iter().all(|filing| filing.site != site.site);
+        let mut new: Vec<&Candidate> = search.whole_sites().filter(is_new).collect();
+        if new.len() > room {
+            let seed =
+                stable_hash(search.id.home.as_str().bytes().chain(search.id.number.to_le_bytes()));
+            new.sort_by_cached_key(|candidate| {
+                let luck = stable_hash(candidate.site.as_str().bytes().chain(seed.to_le_bytes()));
+                let draw = -(luck as f64 / u64::MAX as f64).ln() / candidate.cores.max(1) as f64;
+                let is_silent = turn.silence(&candidate.site) >= SILENT;
+                (is_silent, candidate.tier, candidate.site != search.id.home, draw.abs().to_bits())
+            });
+        }
+        for candidate in new.into_iter().take(room) {
+            let ask = candidate.ask.as_ref().unwrap_or(&search.spec.ask).clone();
+            self.filings.push(Filing::new(candidate.site.clone(), ask, turn));
+        }
+    }
+
+    fn unanswered(&self) -> impl Iterator<Item = &Filing> {
+        let filings = self.filings.iter();
+        filings.filter(|filing| filing.standing == Standing::Unknown && filing.offer.is_none())
+    }
+
+    /// The offer to grant, or until when to wait for a better one.
+    pub fn choose(
+        &self,
+        search: &Search,
+        turn: &mut Turn,
+    ) -> Option<Result<(SiteName, Serial), Time>> {
+        let offers = self.filings.iter().filter_map(|filing| Some((&filing.site, filing.offer?)));
+        let rank = |site: &SiteName, spare: u32| {
+            let tier = search.candidates.sites.iter().find(|candidate| candidate.site == *site);
+            let has_failed = search.avoid.as_ref() == Some(site);
+            (has_failed, tier.map(|candidate| candidate.tier), spare, *site != search.id.home)
+        };
+        let (site, Offer { hold, spare, .. }) =
+            offers.clone().min_by_key(|(site, offer)| rank(site, offer.spare))?;
+        let until = offers.map(|(_, offer)| offer.at).min()? + COMPARE;
+        for filing in self.unanswered().filter(|filing| rank(&filing.site, 0) < rank(site, spare)) {
+            if until <= turn.now {
+                turn.links.suspect(turn.now, &filing.site);
+            } else if turn.silence(&filing.site) < SILENT {
+                return Some(Err(until));
+            }
+        }
+        Some(Ok((site.clone(), hold)))
+    }
+
+    /// Once the job has aged, asks for a firm reservation where that would be soonest.
+    fn age(&mut self, search: &Search, turn: &mut Turn) -> Option<Time> {
+        if let Some(firm) = self.firm.clone() {
+            let is_filed =
+                self.filings.iter().any(|filing| filing.site == firm && !filing.is_refused());
+            if !is_filed || turn.silence(&firm) > PATIENCE {
+                self.withdraw(search, |filing| filing.site != firm, turn);
+                self.firm = None;
+            }
+        } else if let Some(inquiry) = self.inquiry.take_if(|inquiry| inquiry.is_over(turn.now)) {
+            let waits = inquiry.answers().filter_map(|(question, outlook)| {
+                Some((outlook.wait_for(question.ask.machines())?, &question.site))
+            });
+            self.firm = waits.min().map(|(_, site)| site.clone());
+            let chosen =
+                self.filings.iter_mut().find(|filing| Some(&filing.site) == self.firm.as_ref());
+            chosen.into_iter().for_each(|filing| filing.revise(turn));
+        }
+        let ages_at = |filing: &Filing| match filing.standing {
+            Standing::Queued { ages_after, .. } => Some(search.since + ages_after?),
+            _ => None,
+        };
+        if self.inquiry.is_none() && !self.is_firm() {
+            let due = self.filings.iter().filter_map(ages_at).min()?.max(self.inquire_at);
+            if turn.now < due {
+                return Some(due);
+            }
+            let now = turn.now;
+            let aged =
+                self.filings.iter().filter(|filing| ages_at(filing).is_some_and(|at| at <= now));
+            let (asks, units) =
+                (aged.map(|filing| (&filing.site, &filing.ask)), search.spec.ask.machines());
+            self.inquiry = Some(Inquiry::send(&search.id, asks, (0, Unit::Machines, units), turn));
+            self.inquire_at = turn.now + INQUIRE_AGAIN;
+        }
+        self.inquiry.as_ref().map(|inquiry| inquiry.until)
+    }
+
+    /// Files and renews what is due for `waiting` tasks, and returns when more will be.
+    pub fn advance(&mut self, search: &Search, waiting: u32, turn: &mut Turn) -> Option<Time> {
+        let (now, last) = (turn.now, WAVES.len() - 1);
+        let is_queued = !self.filings.is_empty() && self.unanswered().next().is_none();
+        let is_offered = self.filings.iter().any(|filing| filing.offer.is_some());
+        if self.filings.is_empty() {
+            // After a restart, a job has tickets where it had them before.
+            let waves =
+                WAVES.iter().take_while(|(_, wait)| *wait < now.saturating_sub(search.since));
+            self.wave = if search.spec.array.is_some() { last } else { waves.count() };
+        } else if self.widen_at.is_some_and(|due| due <= now) || (self.wave == 0 && is_queued) {
+            (self.wave, self.widen_at) = (last.min(self.wave + usize::from(!is_offered)), None);
+        }
+        if !is_offered {
+            self.widen(search, turn);
+        }
+        if self.wave == last || search.whole_sites().count() <= self.filings.len() {
+            self.widen_at = None;
+        } else if self.widen_at.is_none() {
+            self.widen_at = Some(now + WAVES[self.wave].1);
+        }
+        let copies = waiting.min(MAX_OFFERS);
+        if search.spec.array.is_some() && (copies >= 2 * self.copies || 4 * copies <= self.copies) {
+            self.copies = copies;
+            self.filings.iter_mut().for_each(|filing| filing.revise(turn));
+        }
+        let ages = self.age(search, turn);
+        let terms = search.spec.array.map_or(Terms::Once, |_| Terms::Standing(self.copies));
+        let renewals = self.filings.iter_mut().map(|filing| {
+            let is_aged = self.firm.as_ref() == Some(&filing.site);
+            filing.send(search.ticket(false), (search.weight, is_aged, terms), turn)
+        });
+        renewals.chain(ages).chain(self.widen_at).min()
+    }
+}

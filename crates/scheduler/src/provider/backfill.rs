@@ -1,0 +1,334 @@
+//! Backfilling: offers to the tickets that can start, and reservations for the first that cannot.
+//!
+//! A *firm* reservation stands until its job starts, and only ever moves earlier. A *soft* one is
+//! made anew in each pass, so it holds back only the tickets behind it. A machine has at most one of
+//! each, except under conservative backfilling, where every ticket has a firm one. Calendars go by
+//! time limits alone.
+
+use super::{
+    Policy,
+    machines::{Machine, Machines, Rooms},
+    queue::{Entry, Order, Waiter},
+};
+use crate::{
+    TicketId, Time, Turn,
+    agenda::Agenda,
+    links::SILENT,
+    protocol::{Answer, HOLD, Serial, Terms},
+};
+use gridlore_model::job::JobId;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
+
+/// How long room is held where a whole [`HOLD`] could delay a reservation.
+const BRIEF_HOLD: Duration = Duration::from_secs(1);
+/// A firm reservation is kept this long for a home that is silent, as one that restarts is.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The most reservations of each sort, which bounds the cost of a pass.
+const MAX_RESERVED: usize = 32;
+const MAX_RESERVED_CONSERVATIVELY: usize = 256;
+/// The most offers that one array has out.
+pub const MAX_OFFERS: u32 = 256;
+/// A share's home hears of no smaller change in its start.
+const NEWS: Duration = Duration::from_secs(1);
+
+pub struct Hold {
+    pub ticket: TicketId,
+    pub rooms: Rooms,
+    pub booked_until: Time,
+    spare: u32,
+    lapses: Option<Time>,
+}
+
+pub struct Reservation {
+    pub span: Range<Time>,
+    pub rooms: Rooms,
+    /// A share that has no common time yet keeps its turn at the machines, but leaves them in use.
+    pub is_booked: bool,
+}
+
+#[derive(Default)]
+pub struct Planner {
+    holds: BTreeMap<Serial, Hold>,
+    lapses: Agenda<Serial>,
+    reserved: BTreeSet<Order>,
+    /// For firm reservations and for soft ones: how many there are, and on how many machines.
+    counts: [(usize, usize); 2],
+}
+
+fn sort(order: Order) -> usize {
+    usize::from(!order.is_firm())
+}
+
+impl Planner {
+    pub fn offer(&self, waiter: &Waiter, hold: Serial, turn: &mut Turn) {
+        waiter.answer(Answer::Offer { hold, spare: self.holds[&hold].spare }, turn);
+    }
+
+    pub fn take_hold(&mut self, job: &JobId, id: Serial) -> Option<Hold> {
+        self.holds.get(&id).filter(|hold| hold.ticket.job == *job)?;
+        let mut hold = self.holds.remove(&id)?;
+        self.lapses.set(&id, &mut hold.lapses, None);
+        Some(hold)
+    }
+
+    pub fn lapsed(&mut self, now: Time) -> Option<(JobId, Serial)> {
+        self.lapses.pop(now).map(|id| (self.holds[&id].ticket.job.clone(), id))
+    }
+
+    pub fn next(&self) -> Option<Time> {
+        self.lapses.next()
+    }
+
+    /// The tickets from this place on that have reservations.
+    pub fn reserved_from(&self, order: Order) -> impl Iterator<Item = Order> {
+        self.reserved.range(order..).copied()
+    }
+    fn reserve(
+        &mut self,
+        order: Order,
+        waiter: &mut Waiter,
+        reservation: Reservation,
+        machines: &mut Machines,
+        now: Time,
+    ) {
+        let Reservation { span, rooms, is_booked } = &reservation;
+        if *is_booked {
+            machines.book(now, span, rooms);
+        }
+        rooms.iter().for_each(|(index, _)| machines.all[*index].reserved[sort(order)] = true);
+        let (count, on) = self.counts[sort(order)];
+        self.counts[sort(order)] = (count + 1, on + rooms.len());
+        self.reserved.insert(order);
+        waiter.reservation = Some(reservation);
+    }
+
+    pub fn unreserve(
+        &mut self,
+        order: Order,
+        waiter: &mut Waiter,
+        machines: &mut Machines,
+        now: Time,
+    ) -> Option<Reservation> {
+        let reservation = waiter.reservation.take()?;
+        let Reservation { span, rooms, is_booked } = &reservation;
+        if *is_booked {
+            machines.release(now, span, rooms);
+        }
+        rooms.iter().for_each(|(index, _)| machines.all[*index].reserved[sort(order)] = false);
+        let (count, on) = self.counts[sort(order)];
+        self.counts[sort(order)] = (count - 1, on - rooms.len());
+        self.reserved.remove(&order);
+        Some(reservation)
+    }
+}
+
+/// What is known of the tickets that ask alike.
+struct Blocked {
+    /// The shortest that found no room.
+    length: Duration,
+    /// For each sort of reservation, whether too few machines are without one.
+    cannot_reserve: [bool; 2],
+}
+
+/// One walk down the queue.
+pub struct Pass<'a, 'b> {
+    planner: &'a mut Planner,
+    machines: &'a mut Machines,
+    turn: &'a mut Turn<'b>,
+    is_conservative: bool,
+    /// A firm ticket waits for several machines to lose their reservations, so none gets a new one.
+    is_gathering: bool,
+    blocked: BTreeMap<(usize, u32), Blocked>,
+}
+
+impl<'a, 'b> Pass<'a, 'b> {
+    pub fn new(
+        planner: &'a mut Planner,
+        machines: &'a mut Machines,
+        turn: &'a mut Turn<'b>,
+    ) -> Self {
+        let is_conservative = machines.inventory.queueing.policy == Policy::Conservative;
+        Self {
+            planner,
+            machines,
+            turn,
+            is_conservative,
+            is_gathering: false,
+            blocked: BTreeMap::new(),
+        }
+    }
+
+    fn may_reserve(&self, order: Order) -> bool {
+        let (count, on) = self.planner.counts[sort(order)];
+        match self.is_conservative {
+            true => count < MAX_RESERVED_CONSERVATIVELY,
+            false if order.is_firm() && self.is_gathering => false,
+            false => count < MAX_RESERVED && on < self.machines.all.len(),
+        }
+    }
+
+    /// Whether no ticket from this one on can start or reserve, or has a reservation.
+    pub fn is_over(&self, order: Order) -> bool {
+        self.machines.free_cores == 0
+            && !self.may_reserve(order)
+            && (!order.is_firm() || self.machines.inventory.queueing.policy != Policy::Adaptive)
+            && self.planner.reserved_from(order).next().is_none()
+    }
+
+    #[inline]
+    pub fn serve(&mut self, order: Order, entry: &mut Entry) {
+        let may_fit = entry.least_cores <= self.machines.free_cores;
+        if may_fit || entry.needs_look || self.may_reserve(order) {
+            self.examine(order, &mut entry.waiter, may_fit);
+            entry.needs_look =
+                entry.waiter.reservation.is_some() || entry.waiter.ticket.id.is_share;
+        }
+    }
+
+    /// Remembering pays only where there are machines to search.
+    fn blocked(&mut self, waiter: &Waiter) -> Option<&mut Blocked> {
+        let [(kind, count)] = &waiter.wants[..] else { return None };
+        let unknown = Blocked { length: Duration::MAX, cannot_reserve: [false; 2] };
+        (self.machines.all.len() > 1)
+            .then(|| self.blocked.entry((kind.as_ptr().addr(), *count)).or_insert(unknown))
+    }
+
+    fn fit_now(&mut self, waiter: &Waiter) -> Option<Rooms> {
+        let (now, length) = (self.turn.now, waiter.length());
+        if self.blocked(waiter).is_some_and(|blocked| blocked.length <= length) {
+            return None;
+        }
+        let rooms = self.machines.fit_now(&waiter.wants, now, now + BRIEF_HOLD + length);
+        if let Some(blocked) = self.blocked(waiter).filter(|_| rooms.is_none()) {
+            blocked.length = length;
+        }
+        rooms
+    }
+
+    fn hold(&mut self, waiter: &mut Waiter, rooms: Rooms) {
+        let (now, length, id) = (self.turn.now, waiter.length(), self.turn.serial());
+        let has_time = rooms.iter().all(|(index, room)| {
+            let free = self.machines.all[*index].free(now, now + HOLD + length);
+            room.minus(free) == Default::default()
+        });
+        let lapses = now + if has_time { HOLD } else { BRIEF_HOLD };
+        self.machines.take(now, lapses + length, &rooms);
+        let idle = rooms.iter().map(|(index, _)| self.machines.all[*index].free_now().cores);
+        let (ticket, spare) = (waiter.ticket.id.clone(), idle.fold(0, u32::saturating_add));
+        let mut hold = Hold { ticket, rooms, booked_until: lapses + length, spare, lapses: None };
+        self.planner.lapses.set(&id, &mut hold.lapses, Some(lapses));
+        self.planner.holds.insert(id, hold);
+        waiter.holds.push(id);
+        self.planner.offer(waiter, id, self.turn);
+    }
+
+    fn examine(&mut self, order: Order, waiter: &mut Waiter, may_fit: bool) {
+        let (now, terms) = (self.turn.now, waiter.ticket.terms);
+        let old = self.planner.unreserve(order, waiter, self.machines, now);
+        if old.is_some() {
+            self.blocked.clear();
+        }
+        let silence = self.turn.silence(&waiter.ticket.id.job.home);
+        let most =
+            if let Terms::Standing(most) = terms { most.min(MAX_OFFERS) as usize } else { 1 };
+        let may_start = may_fit && silence < SILENT && waiter.from.is_some_and(|from| from <= now);
+        while may_start
+            && waiter.holds.len() < most
+            && let Some(rooms) = self.fit_now(waiter)
+        {
+            self.hold(waiter, rooms);
+        }
+        let is_served = waiter.holds.len() >= most;
+        if is_served && !matches!(terms, Terms::Standing(_)) {
+            return waiter.told = waiter.told.filter(|_| !waiter.ticket.id.is_share);
+        }
+        let is_awaited = silence < if order.is_firm() { PATIENCE } else { SILENT };
+        let may_reserve = !is_served && is_awaited && (old.is_some() || self.may_reserve(order));
+        let plan = may_reserve.then(|| self.plan(order, waiter, old)).flatten();
+        let start = match terms {
+            Terms::Share { .. } => self.start_of_share(order, waiter, plan.as_ref()),
+            _ => plan.as_ref().map(|plan| plan.span.start),
+        };
+        if let Some(plan) = plan.filter(|plan| plan.is_booked || order.is_firm()) {
+            self.planner.reserve(order, waiter, plan, self.machines, now);
+        }
+        self.tell(order, waiter, start);
+    }
+
+    fn is_open(&self, order: Order) -> impl Fn(&Machine) -> bool + Copy + use<> {
+        let is_conservative = self.is_conservative;
+        move |machine| is_conservative || !machine.reserved[sort(order)]
+    }
+
+    fn plan(
+        &mut self,
+        order: Order,
+        waiter: &Waiter,
+        old: Option<Reservation>,
+    ) -> Option<Reservation> {
+        if self.blocked(waiter).is_some_and(|blocked| blocked.cannot_reserve[sort(order)]) {
+            return None;
+        }
+        let (now, length, is_open) = (self.turn.now, waiter.length() + HOLD, self.is_open(order));
+        let from = waiter.from.unwrap_or_default().max(now);
+        let Some(start) = self.machines.earliest(&waiter.wants, from, length, is_open) else {
+            self.is_gathering |= order.is_firm() && waiter.ticket.ask.machines() > 1;
+            self.blocked(waiter)?.cannot_reserve[sort(order)] = true;
+            return None;
+        };
+        // The job before it may take a moment too long to die, and that must not cost it its turn.
+        let is_due = |old: &Reservation| old.span.start < now && now < old.span.start + HOLD;
+        old.filter(|old| old.is_booked && is_due(old) && from == now && start > now).or_else(|| {
+            let rooms = self.machines.fit(&waiter.wants, start..start + length, is_open)?;
+            Some(Reservation {
+                span: start..start + length,
+                rooms,
+                is_booked: waiter.from.is_some(),
+            })
+        })
+    }
+
+    /// The soonest that the other sites could ask a share to start. Any time from then until its
+    /// reservation must do, or the sites could send each other back and forth for ever.
+    fn start_of_share(
+        &mut self,
+        order: Order,
+        waiter: &Waiter,
+        plan: Option<&Reservation>,
+    ) -> Option<Time> {
+        let (now, wants, is_open) = (self.turn.now, &waiter.wants, self.is_open(order));
+        let from = waiter.from.filter(|_| plan.is_some()).unwrap_or_default().max(now);
+        if self.machines.fit_now(wants, now, from + BRIEF_HOLD + waiter.length()).is_some() {
+            return Some(Time::ZERO);
+        }
+        let span = &plan?.span;
+        let sooner = self.machines.earliest(wants, now, span.end - span.start, is_open);
+        let is_steady =
+            |sooner: &Time| self.machines.fit(wants, *sooner..span.end, is_open).is_some();
+        Some(sooner.filter(is_steady).unwrap_or(span.start).max(now + NEWS))
+    }
+
+    fn tell(&mut self, order: Order, waiter: &mut Waiter, start: Option<Time>) {
+        let is_share = waiter.ticket.id.is_share;
+        let differs = |told: Option<Time>| {
+            told.zip(start).map_or(told != start, |(told, start)| told.abs_diff(start) > NEWS)
+        };
+        if waiter.told.is_some_and(|told| !is_share || !differs(told)) {
+            return;
+        }
+        if !is_share {
+            waiter.save(order, self.turn);
+        }
+        waiter.told = Some(start);
+        let ages_after = self.machines.inventory.queueing.ages_after(waiter.ticket.ask.limit);
+        let answer = Answer::Queued {
+            starts_in: start.map(|start| start.saturating_sub(self.turn.now)),
+            ages_after: (!order.is_firm()).then_some(ages_after),
+        };
+        waiter.answer(answer, self.turn);
+    }
+}

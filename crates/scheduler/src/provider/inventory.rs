@@ -1,0 +1,148 @@
+//! A site's machines and policy, and what a job would take of each machine.
+
+use super::calendar::{Need, Room};
+use gridlore_model::{
+    Matcher, Shape, SiteName, Truth,
+    fit::Ranker,
+    job::{Demand, Resources},
+    policy::JobPolicy,
+};
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+use std::{sync::Arc, time::Duration};
+
+/// How a site orders its queue, and whom it reserves for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Policy {
+    /// Small predicted work first, and jobs that have aged before all.
+    #[default]
+    Adaptive,
+    /// First come, first served. The first job that waits for a machine reserves it.
+    Easy,
+    /// First come, first served. Every job that waits has a reservation.
+    Conservative,
+}
+
+impl Policy {
+    pub fn named(name: &str) -> Option<Self> {
+        let all = [Self::Adaptive, Self::Easy, Self::Conservative];
+        all.into_iter().find(|policy| policy.name().eq_ignore_ascii_case(name.trim()))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Adaptive => "adaptive",
+            Self::Easy => "easy",
+            Self::Conservative => "conservative",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Queueing {
+    pub policy: Policy,
+    /// The longest that a job waits before it ages.
+    pub age: Duration,
+}
+
+impl Default for Queueing {
+    fn default() -> Self {
+        Self { policy: Policy::default(), age: Duration::from_secs(48 * 3600) }
+    }
+}
+
+impl Queueing {
+    pub(super) fn ages_after(&self, limit: Duration) -> Duration {
+        (limit * 24).clamp(self.age / 8, self.age)
+    }
+}
+#[derive(Clone, Default)]
+pub struct Inventory {
+    pub shapes: Arc<Vec<Shape>>,
+    pub policy: JobPolicy,
+    pub queueing: Queueing,
+}
+
+fn capacity(shape: &Shape) -> Room {
+    // A machine that states no cores runs one job, or one for each GPU.
+    let gpus = u128::MAX.checked_shr(128 - shape.gpus()).unwrap_or(0);
+    Room {
+        cores: shape.cores.unwrap_or(shape.gpus().max(1)),
+        memory: shape.memory.unwrap_or(0),
+        gpus,
+    }
+}
+
+/// What was not asked for is the share of the machine that the cores or the GPUs stand for.
+fn need(asked: Resources, capacity: Room, among: u128) -> Need {
+    let share = |whole: u64, part: u32, of: u32| {
+        (u128::from(whole) * u128::from(part)).checked_div(of.into()).unwrap_or(0) as u64
+    };
+    let of_gpus = |whole: u64| share(whole, asked.gpus, capacity.gpus.count_ones());
+    let cores = asked.cores.unwrap_or(of_gpus(capacity.cores.into()) as u32).max(1);
+    let memory = asked.memory.unwrap_or(of_gpus(capacity.memory).max(share(
+        capacity.memory,
+        cores,
+        capacity.cores,
+    )));
+    Need { cores, memory, gpus: asked.gpus, among }
+}
+
+impl Inventory {
+    /// The machines that run jobs.
+    pub(super) fn runners(&self) -> impl Iterator<Item = (&SmolStr, Room)> {
+        self.shapes.iter().flat_map(|shape| {
+            let (capacity, names) = (capacity(shape), shape.names.iter());
+            names.filter(|name| self.policy.runners.include(name)).map(move |name| (name, capacity))
+        })
+    }
+
+    /// The machines that could meet a demand if they were idle, best fit first: the first of some
+    /// that follow each other in [`Self::runners`], their number, and what it takes of each.
+    pub(super) fn choices(&self, site: &SiteName, demand: &Demand) -> Vec<(SmolStr, usize, Need)> {
+        let Demand { filter, resources, .. } = demand;
+        let Ok(matcher) = Matcher::new(filter) else { return Vec::new() };
+        // Where a class of machines is defined by its GPUs, the job gets those if there are enough.
+        let joined = Matcher::new(&filter.with_gpus_joined()).ok().filter(|_| resources.gpus > 0);
+        let (ranker, mut choices) = (Ranker::new(filter), Vec::new());
+        for shape in self.shapes.iter() {
+            for (names, machine) in matcher
+                .runs(site, shape)
+                .filter(|(_, machine)| matcher.truth(*machine) == Truth::True)
+            {
+                let mut names = names.iter().filter(|name| self.policy.runners.include(name));
+                let defining = joined
+                    .as_ref()
+                    .map(|joined| joined.matched_gpus(machine))
+                    .filter(|gpus| *gpus != 0);
+                let (capacity, among) =
+                    (capacity(shape), defining.unwrap_or_else(|| matcher.matched_gpus(machine)));
+                let need = need(*resources, capacity, among);
+                if let Some(first) = names.next().filter(|_| need.fits(capacity)) {
+                    choices.push((ranker.fit(shape), (first.clone(), 1 + names.count(), need)));
+                }
+            }
+        }
+        choices.sort_by_key(|(fit, _)| *fit);
+        choices.into_iter().map(|(_, choice)| choice).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_gets_the_share_that_its_cores_or_gpus_stand_for() {
+        let machine = Room { cores: 64, memory: 512 << 30, gpus: 0b1111 };
+        let given = |cores, memory, gpus| {
+            let need = need(Resources { cores, memory, gpus }, machine, machine.gpus);
+            (need.cores, need.memory >> 30)
+        };
+        assert_eq!(given(None, None, 0), (1, 8));
+        assert_eq!(given(None, None, 1), (16, 128));
+        assert_eq!(given(Some(2), None, 1), (2, 128));
+        assert_eq!(given(Some(32), None, 1), (32, 256));
+        assert_eq!(given(None, Some(1 << 30), 4), (64, 1));
+    }
+}

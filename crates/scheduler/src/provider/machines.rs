@@ -1,0 +1,279 @@
+//! A site's machines with their calendars: finding room on several at once, and booking it.
+
+use super::{
+    Inventory,
+    calendar::{Calendar, Need, Room},
+};
+use crate::{Placement, Time};
+use gridlore_model::{
+    Expr, SiteName,
+    hostlist::natural_order,
+    job::{Ask, Demand, Resources},
+};
+use smol_str::SmolStr;
+use std::{
+    collections::{BinaryHeap, HashMap},
+    ops::Range,
+    sync::Arc,
+    time::Duration,
+};
+
+/// The choices for this many kinds of job are kept, besides those that tickets use.
+const SPARE_KINDS: usize = 1024;
+
+pub struct Machine {
+    pub name: SmolStr,
+    pub capacity: Room,
+    /// What holds and attempts have now. One that is overdue is here, but no longer in the calendar.
+    pub taken: Room,
+    pub calendar: Calendar,
+    /// Whether it has a firm reservation, and whether it has a soft one.
+    pub reserved: [bool; 2],
+}
+
+impl Machine {
+    /// What a job could have from now until `end`.
+    pub fn free(&self, now: Time, end: Time) -> Room {
+        let planned = self.calendar.free(self.capacity, &(now..end));
+        self.capacity.minus(self.taken.peak(self.capacity.minus(planned)))
+    }
+
+    pub fn free_now(&self) -> Room {
+        self.capacity.minus(self.taken)
+    }
+}
+
+/// Like machines, and what a job takes of each.
+pub struct Choice {
+    pub machines: Range<usize>,
+    pub need: Need,
+}
+
+/// The machines that could meet a demand, best fit first. Demands that ask alike share it.
+pub type Kind = Arc<[Choice]>;
+
+/// For each of an ask's demands, its kind and how many machines it needs.
+pub type Wants = [(Kind, u32)];
+
+/// Machines, by number, and an amount of each.
+pub type Rooms = Vec<(usize, Room)>;
+
+pub fn each(kind: &[Choice]) -> impl Iterator<Item = (usize, Need)> + Clone {
+    kind.iter().flat_map(|choice| choice.machines.clone().map(|index| (index, choice.need)))
+}
+
+#[derive(Default)]
+pub struct Machines {
+    pub inventory: Inventory,
+    pub all: Vec<Machine>,
+    pub free_cores: u64,
+    numbers: HashMap<SmolStr, usize>,
+    kinds: HashMap<(Resources, Expr), Kind>,
+    prune_at: usize,
+}
+
+impl Machines {
+    pub fn new(inventory: Inventory) -> Self {
+        let machine = |(name, capacity): (&SmolStr, _)| Machine {
+            name: name.clone(),
+            capacity,
+            taken: Room::default(),
+            calendar: Calendar::default(),
+            reserved: [false; 2],
+        };
+        let all: Vec<Machine> = inventory.runners().map(machine).collect();
+        Self {
+            free_cores: all.iter().map(|machine| u64::from(machine.capacity.cores)).sum(),
+            numbers: all.iter().map(|machine| machine.name.clone()).zip(0..).collect(),
+            inventory,
+            all,
+            ..Self::default()
+        }
+    }
+
+    pub fn kind(&self, site: &SiteName, demand: &Demand) -> Kind {
+        let known = self.kinds.get(&(demand.resources, demand.filter.clone()));
+        known.cloned().unwrap_or_else(|| {
+            let choices = self.inventory.choices(site, demand).into_iter();
+            let choice = |(first, count, need): (SmolStr, usize, Need)| Choice {
+                machines: self.numbers[&first]..self.numbers[&first] + count,
+                need,
+            };
+            choices.map(choice).collect()
+        })
+    }
+
+    /// `None` if the site could not meet the ask even when idle.
+    pub fn wants(&mut self, site: &SiteName, ask: &Ask) -> Option<Vec<(Kind, u32)>> {
+        if self.kinds.len() > self.prune_at {
+            self.kinds.retain(|_, kind| Arc::strong_count(kind) > 1);
+            self.prune_at = 2 * self.kinds.len() + SPARE_KINDS;
+        }
+        let want = |demand: &Demand| {
+            let key = (demand.resources, demand.filter.clone());
+            let kind = self.kinds.get(&key).cloned().unwrap_or_else(|| {
+                let kind = self.kind(site, demand);
+                self.kinds.insert(key, kind.clone());
+                kind
+            });
+            let count: usize = kind.iter().map(|choice| choice.machines.len()).sum();
+            (1..=count).contains(&(demand.machines as usize)).then_some((kind, demand.machines))
+        };
+        let wants: Vec<_> = ask.demands.iter().map(want).collect::<Option<_>>()?;
+        // Several demands name their own machines, so that each can be met without regard to the others.
+        if wants.len() > 1 {
+            let mut seen = std::collections::HashSet::new();
+            let mut all = wants.iter().flat_map(|(kind, _)| each(kind));
+            all.all(|(index, _)| seen.insert(index)).then_some(())?;
+        }
+        (!wants.is_empty()).then_some(wants)
+    }
+
+    /// Of the best-fitting machines on which `free` leaves room, those with the fewest idle cores.
+    fn choose(
+        &self,
+        wants: &Wants,
+        free: impl Fn(&Machine, Need) -> Option<Room>,
+    ) -> Option<Rooms> {
+        let mut rooms = Rooms::new();
+        for (kind, count) in wants {
+            let enough = rooms.len() + *count as usize;
+            for Choice { machines, need } in kind.iter() {
+                let (lacking, mut best) = (enough - rooms.len(), BinaryHeap::<(u32, _, _)>::new());
+                for (index, machine) in machines.clone().zip(&self.all[machines.clone()]) {
+                    let idle = machine.free_now().cores;
+                    let may_improve = best.len() < lacking
+                        || best.peek().is_some_and(|(loosest, ..)| idle < *loosest);
+                    let room = may_improve.then(|| need.take(free(machine, *need)?)).flatten();
+                    best.extend(room.map(|room| (idle, index, room.gpus)));
+                    if best.len() > lacking {
+                        best.pop();
+                    }
+                }
+                let room = |gpus| Room { cores: need.cores, memory: need.memory, gpus };
+                let chosen = best.into_sorted_vec().into_iter();
+                rooms.extend(chosen.map(|(_, index, gpus)| (index, room(gpus))));
+                if rooms.len() == enough {
+                    break;
+                }
+            }
+            (rooms.len() == enough).then_some(())?;
+        }
+        Some(rooms)
+    }
+
+    pub fn fit_now(&self, wants: &Wants, now: Time, end: Time) -> Option<Rooms> {
+        self.choose(wants, |machine, need| {
+            need.fits(machine.free_now()).then(|| machine.free(now, end))
+        })
+    }
+
+    /// Room all through `window`, going by the calendars, on machines that `is_open` accepts.
+    pub fn fit(
+        &self,
+        wants: &Wants,
+        window: Range<Time>,
+        is_open: impl Fn(&Machine) -> bool,
+    ) -> Option<Rooms> {
+        self.choose(wants, |machine, _| {
+            is_open(machine).then(|| machine.calendar.free(machine.capacity, &window))
+        })
+    }
+
+    /// The first moment from `from` on at which [`Self::fit`] finds room for `length`.
+    pub fn earliest(
+        &self,
+        wants: &Wants,
+        mut from: Time,
+        length: Duration,
+        is_open: impl Fn(&Machine) -> bool,
+    ) -> Option<Time> {
+        loop {
+            let began = from;
+            for (kind, count) in wants {
+                let openings = each(kind).filter(|(index, _)| is_open(&self.all[*index])).map(
+                    |(index, need)| {
+                        let machine = &self.all[index];
+                        machine.calendar.openings(machine.capacity, need, from, length)
+                    },
+                );
+                from = if *count == 1 {
+                    openings.filter_map(|mut own| Some(*own.next()?.start())).min()?
+                } else {
+                    let edges = openings.flatten();
+                    let edges =
+                        edges.flat_map(|open| [(*open.start(), false), (*open.end(), true)]);
+                    let (mut edges, mut open): (Vec<_>, u32) = (edges.collect(), 0);
+                    edges.sort_unstable();
+                    let is_enough = |(_, closes): &(Time, bool)| {
+                        open = if *closes { open - 1 } else { open + 1 };
+                        open >= *count
+                    };
+                    edges.into_iter().find(is_enough)?.0
+                };
+            }
+            if wants.len() == 1 || from == began {
+                return Some(from);
+            }
+        }
+    }
+
+    pub fn book(&mut self, now: Time, span: &Range<Time>, rooms: &Rooms) {
+        for (index, room) in rooms {
+            self.all[*index].calendar.book(now, span.clone(), *room);
+        }
+    }
+
+    pub fn release(&mut self, now: Time, span: &Range<Time>, rooms: &Rooms) {
+        for (index, room) in rooms {
+            self.all[*index].calendar.release(now, span.clone(), *room);
+        }
+    }
+
+    /// Hands out room, which is expected back by `end`.
+    pub fn take(&mut self, now: Time, end: Time, rooms: &Rooms) {
+        self.book(now, &(now..end), rooms);
+        self.change_taken(rooms, Room::plus);
+    }
+
+    pub fn give_back(&mut self, now: Time, end: Time, rooms: &Rooms) {
+        self.release(now, &(now..end), rooms);
+        self.change_taken(rooms, Room::minus);
+    }
+
+    fn change_taken(&mut self, rooms: &Rooms, change: fn(Room, Room) -> Room) {
+        for (index, room) in rooms {
+            let machine = &mut self.all[*index];
+            self.free_cores -= u64::from(machine.free_now().cores);
+            machine.taken = change(machine.taken, *room);
+            self.free_cores += u64::from(machine.free_now().cores);
+        }
+    }
+
+    pub fn placements(&self, ask: &Ask, rooms: &Rooms) -> Arc<[Placement]> {
+        let demands = ask.demands.iter();
+        let groups =
+            demands.flat_map(|demand| std::iter::repeat_n(&demand.group, demand.machines as usize));
+        let placement = |((index, room), group): (&(usize, Room), &SmolStr)| Placement {
+            machine: self.all[*index].name.clone(),
+            group: group.clone(),
+            cores: room.cores,
+            memory: (self.all[*index].capacity.memory > 0).then_some(room.memory),
+            gpus: room.gpus,
+        };
+        let mut placements: Vec<Placement> = rooms.iter().zip(groups).map(placement).collect();
+        for group in placements.chunk_by_mut(|a, b| a.group == b.group) {
+            group.sort_by(|a, b| natural_order(&a.machine, &b.machine));
+        }
+        placements.into()
+    }
+
+    /// Leaves out the machines that are no longer described.
+    pub fn rooms(&self, placements: &[Placement]) -> Rooms {
+        let room = |Placement { machine, cores, memory, gpus, .. }: &Placement| {
+            let room = Room { cores: *cores, memory: memory.unwrap_or(0), gpus: *gpus };
+            Some((*self.numbers.get(machine)?, room))
+        };
+        placements.iter().filter_map(room).collect()
+    }
+}

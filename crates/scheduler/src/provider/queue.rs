@@ -1,0 +1,434 @@
+//! The tickets that wait at this site, in the order in which they are served.
+//!
+//! A ticket is journalled before its home is told that it is queued, so it needs no frequent
+//! renewal, and keeps its place across a restart.
+
+use super::{
+    Policy,
+    backfill::{Pass, Planner, Reservation},
+    machines::{Kind, Machines, Rooms},
+};
+use crate::{
+    Key, Record, TicketId, Time, Turn,
+    agenda::Agenda,
+    protocol::{Answer, LEASE_RENEWALS, Serial, Terms, Ticket, ToHome, sane},
+};
+use gridlore_model::{
+    SiteName, codec,
+    job::{Ask, BATCH_WINDOW, GRACE, JobId, MAX_MACHINES, MAX_TIME_LIMIT},
+    text::stable_hash,
+};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+/// The memory for one other site's tickets, which is enough for some 200,000 usual ones.
+const TICKET_BYTES_PER_SITE: usize = 256 << 20;
+
+/// A place in the queue. Two shares have the same order at every site, so rivals cannot deadlock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Order {
+    /// 0 for a firm place.
+    weight: u64,
+    stamp: u64,
+    tie: u64,
+}
+
+impl Order {
+    pub const FIRST_SOFT: Self = Self { weight: 1, stamp: 0, tie: 0 };
+    pub const LAST: Self = Self { weight: u64::MAX, stamp: u64::MAX, tie: u64::MAX };
+
+    /// The first soft place with this weight.
+    pub fn first_of(weight: u64) -> Self {
+        Self { weight: weight.max(1), ..Self::FIRST_SOFT }
+    }
+
+    pub fn is_firm(self) -> bool {
+        self.weight == 0
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Filed {
+    pub(crate) ticket: Ticket,
+    order: Order,
+}
+
+pub struct Waiter {
+    pub ticket: Ticket,
+    pub wants: Vec<(Kind, u32)>,
+    /// It starts no sooner. `None` for a share whose other sites cannot say when they could.
+    pub from: Option<Time>,
+    pub holds: Vec<Serial>,
+    pub reservation: Option<Reservation>,
+    /// The start that its home was last told, if it has been told anything. Zero is at once.
+    pub told: Option<Option<Time>>,
+    pub is_saved: bool,
+    bytes: usize,
+    expires: Option<Time>,
+}
+
+impl Waiter {
+    /// How long it keeps its room, at most.
+    pub fn length(&self) -> Duration {
+        let is_standing = matches!(self.ticket.terms, Terms::Standing(_));
+        self.ticket.ask.limit + GRACE + if is_standing { BATCH_WINDOW } else { Duration::ZERO }
+    }
+
+    pub fn answer(&self, answer: Answer, turn: &mut Turn) {
+        reply(&self.ticket, answer, turn);
+    }
+
+    pub fn save(&mut self, order: Order, turn: &mut Turn) {
+        turn.save(Record::Ticket(Filed { ticket: self.ticket.clone(), order }));
+        self.is_saved = true;
+    }
+}
+
+/// What a pass over a long queue reads of most tickets is here, and the rest is behind a pointer.
+pub struct Entry {
+    /// It cannot start while the site has fewer idle cores.
+    pub least_cores: u64,
+    /// In seconds of one core, going by its limit.
+    pub work: f32,
+    pub kind: Kind,
+    /// Whether a pass must look at it even if it can neither start nor reserve.
+    pub needs_look: bool,
+    pub waiter: Box<Waiter>,
+}
+
+/// A hold that has been granted.
+pub struct Granted {
+    pub ask: Arc<Ask>,
+    pub is_share: bool,
+    pub is_standing: bool,
+    pub rooms: Rooms,
+    pub booked_until: Time,
+}
+
+pub struct Queue {
+    site: SiteName,
+    pub entries: BTreeMap<Order, Entry>,
+    pub places: HashMap<TicketId, Order>,
+    pub planner: Planner,
+    pub stamp: u64,
+    pub needs_pass: bool,
+    /// The tickets that are new or have changed since the last pass.
+    arrivals: Vec<Order>,
+    shares: BTreeSet<Order>,
+    expiries: Agenda<Order>,
+    bytes: BTreeMap<SiteName, usize>,
+}
+
+fn reply(ticket: &Ticket, answer: Answer, turn: &mut Turn) {
+    turn.send(&ticket.id.job.home, ToHome::Answer(ticket.id.clone(), ticket.revision, answer));
+}
+
+impl Queue {
+    pub fn new(site: SiteName) -> Self {
+        Self {
+            site,
+            entries: BTreeMap::new(),
+            places: HashMap::new(),
+            planner: Planner::default(),
+            stamp: 0,
+            needs_pass: false,
+            arrivals: Vec::new(),
+            shares: BTreeSet::new(),
+            expiries: Agenda::default(),
+            bytes: BTreeMap::new(),
+        }
+    }
+
+    pub fn homes(&self) -> impl Iterator<Item = &SiteName> {
+        self.bytes.iter().filter(|(_, bytes)| **bytes > 0).map(|(home, _)| home)
+    }
+
+    /// Judges every ticket anew, for machines on which nothing is held or reserved.
+    pub fn refile(&mut self, restored: Vec<Filed>, machines: &mut Machines, turn: &mut Turn) {
+        let old =
+            std::mem::replace(self, Self { stamp: self.stamp, ..Self::new(self.site.clone()) });
+        let waiting = old.entries.into_iter().map(|(order, entry)| {
+            let Waiter { ticket, from, is_saved, .. } = *entry.waiter;
+            (ticket, order, from, is_saved)
+        });
+        let restored = restored
+            .into_iter()
+            .map(|Filed { ticket, order }| (ticket, order, Some(Time::ZERO), true));
+        for (ticket, order, from, is_saved) in waiting.chain(restored) {
+            let job = ticket.id.job.clone();
+            match self.admit(ticket, machines, turn) {
+                Some(waiter) => {
+                    let told = is_saved.then_some(None);
+                    self.insert(
+                        order,
+                        Box::new(Waiter { from, is_saved, told, ..waiter }),
+                        turn.now,
+                    );
+                }
+                None if is_saved => turn.forget(Key::Ticket(job)),
+                None => {}
+            }
+        }
+        self.needs_pass = true;
+    }
+
+    /// Refuses what this site cannot take.
+    fn admit(&self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) -> Option<Waiter> {
+        let (ask, home) = (&ticket.ask, &ticket.id.job.home);
+        let bytes = 768 + 8 * codec::encode(0, ask).len();
+        let is_full = self.bytes.get(home).unwrap_or(&0) + bytes > TICKET_BYTES_PER_SITE;
+        let wants =
+            if ask.user.site != *home || !machines.inventory.policy.admits(&self.site, &ask.user) {
+                Err(format!("it does not take jobs from {}", ask.user))
+            } else if ask.limit > MAX_TIME_LIMIT || ask.machines() > MAX_MACHINES {
+                Err("the job is too long or too wide".into())
+            } else if is_full && *home != self.site {
+                Err("its queue is full".into())
+            } else {
+                let wants = machines.wants(&self.site, ask);
+                wants.ok_or_else(|| "too few of the machines that it runs jobs on fit".into())
+            };
+        let wants = wants.map_err(|reason| reply(&ticket, Answer::Refused(reason), turn)).ok()?;
+        let (holds, reservation, told, expires) = Default::default();
+        let (from, is_saved) = (Some(Time::ZERO), false);
+        Some(Waiter { ticket, wants, from, holds, reservation, told, is_saved, bytes, expires })
+    }
+
+    fn insert(&mut self, order: Order, mut waiter: Box<Waiter>, now: Time) {
+        let cores = waiter.wants.iter().map(|(kind, count)| {
+            let least = kind.iter().map(|choice| choice.need.cores).min();
+            u64::from(least.unwrap_or(1)) * u64::from(*count)
+        });
+        let (least_cores, terms) = (cores.sum(), waiter.ticket.terms);
+        let copies = if let Terms::Standing(copies) = terms { copies as f32 } else { 1.0 };
+        let work = least_cores as f32 * copies * waiter.ticket.ask.limit.as_secs_f32();
+        let expires = now + terms.renewal() * LEASE_RENEWALS;
+        self.expiries.set(&order, &mut waiter.expires, Some(expires));
+        *self.bytes.entry(waiter.ticket.id.job.home.clone()).or_default() += waiter.bytes;
+        self.stamp = self.stamp.max(order.stamp);
+        self.places.insert(waiter.ticket.id.clone(), order);
+        self.arrivals.push(order);
+        self.shares.extend(waiter.ticket.id.is_share.then_some(order));
+        let kind = waiter.wants[0].0.clone();
+        self.entries.insert(order, Entry { least_cores, work, kind, needs_look: true, waiter });
+    }
+
+    /// Takes a ticket out of the queue with its holds, but without its reservation.
+    fn lift(&mut self, order: Order, machines: &mut Machines, now: Time) -> Option<Box<Waiter>> {
+        let mut waiter = self.entries.remove(&order)?.waiter;
+        self.places.remove(&waiter.ticket.id);
+        self.shares.remove(&order);
+        self.expiries.set(&order, &mut waiter.expires, None);
+        if let Some(bytes) = self.bytes.get_mut(&waiter.ticket.id.job.home) {
+            *bytes -= waiter.bytes;
+        }
+        // A firm ticket may have kept later ones from reserving.
+        self.needs_pass |= self.planner.unreserve(order, &mut waiter, machines, now).is_some()
+            || (order.is_firm() && waiter.ticket.ask.machines() > 1);
+        Some(waiter)
+    }
+
+    fn drop_holds(&mut self, waiter: &mut Waiter, machines: &mut Machines, now: Time) {
+        for hold in std::mem::take(&mut waiter.holds) {
+            self.drop_hold(&waiter.ticket.id.job, hold, machines, now);
+        }
+    }
+
+    fn remove(&mut self, order: Order, machines: &mut Machines, turn: &mut Turn) {
+        let Some(mut waiter) = self.lift(order, machines, turn.now) else { return };
+        self.drop_holds(&mut waiter, machines, turn.now);
+        if waiter.is_saved {
+            turn.forget(Key::Ticket(waiter.ticket.id.job));
+        }
+    }
+
+    /// A ticket keeps its stamp, except that it joins the firm ones at their end.
+    fn order(&self, ticket: &Ticket, old: Option<Order>, policy: Policy) -> Order {
+        let (job, next) = (&ticket.id.job, self.stamp.saturating_add(1));
+        let is_firm = ticket.is_aged || policy != Policy::Adaptive;
+        let (is_firm, stamp) = match (ticket.terms, old) {
+            (Terms::Share { stamp, .. }, _) => (is_firm, stamp),
+            (_, Some(old)) if old.is_firm() || !is_firm => (old.is_firm(), old.stamp),
+            _ => (is_firm, next),
+        };
+        let name = job.home.as_str().bytes().chain(job.number.to_le_bytes());
+        let tie = stable_hash(name.chain([u8::from(ticket.id.is_share)]));
+        Order { weight: if is_firm { 0 } else { ticket.weight.max(1) }, stamp, tie }
+    }
+
+    pub fn file(&mut self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) {
+        let (now, old) = (turn.now, self.places.get(&ticket.id).copied());
+        let order = self.order(&ticket, old, machines.inventory.queueing.policy);
+        let from = match ticket.terms {
+            Terms::Share { from, .. } => from.map(|wait| now + sane(wait)),
+            _ => Some(Time::ZERO),
+        };
+        let known = old.and_then(|old| self.entries.get(&old)).map(|entry| &entry.waiter.ticket);
+        let is_share = matches!(ticket.terms, Terms::Share { .. });
+        let is_taken = old != Some(order) && self.entries.contains_key(&order);
+        if known.is_some_and(|known| known.revision > ticket.revision)
+            || is_share != ticket.id.is_share
+            || is_taken
+        {
+            return;
+        }
+        let is_alike = |known: &Ticket| {
+            known.ask == ticket.ask
+                && std::mem::discriminant(&known.terms) == std::mem::discriminant(&ticket.terms)
+        };
+        let mut waiter = match (old, known.is_some_and(is_alike)) {
+            (Some(old), true) => {
+                let Some(mut waiter) = self.lift(old, machines, now) else { return };
+                (waiter.ticket, waiter.told) = (ticket, None);
+                waiter
+            }
+            _ => {
+                old.into_iter().for_each(|old| self.remove(old, machines, turn));
+                let Some(waiter) = self.admit(ticket, machines, turn) else { return };
+                Box::new(waiter)
+            }
+        };
+        waiter.from = from;
+        if from.is_none_or(|from| now < from) {
+            self.drop_holds(&mut waiter, machines, now);
+        }
+        waiter.holds.iter().for_each(|hold| self.planner.offer(&waiter, *hold, turn));
+        // A share that was filed at the same time as its rivals may have its place before theirs.
+        if is_share && old != Some(order) {
+            self.unreserve_from(order, machines, now);
+        }
+        if is_share && from.is_some_and(|from| from <= now) && waiter.holds.is_empty() {
+            self.displace_shares(order, machines, now);
+        }
+        self.insert(order, waiter, now);
+    }
+
+    /// Rivals that each hold a part of what the other needs would wait for ever, so the later yield.
+    fn displace_shares(&mut self, first: Order, machines: &mut Machines, now: Time) {
+        let later = self.shares.range(first..).map(|order| &self.entries[order].waiter);
+        let holds = later.flat_map(|waiter| {
+            waiter.holds.iter().map(|hold| (waiter.ticket.id.job.clone(), *hold))
+        });
+        for (job, hold) in holds.collect::<Vec<_>>() {
+            self.drop_hold(&job, hold, machines, now);
+        }
+    }
+
+    pub fn withdraw(
+        &mut self,
+        id: &TicketId,
+        revision: Serial,
+        machines: &mut Machines,
+        turn: &mut Turn,
+    ) {
+        let is_meant = |order: &Order| self.entries[order].waiter.ticket.revision <= revision;
+        if let Some(order) = self.places.get(id).copied().filter(is_meant) {
+            self.remove(order, machines, turn);
+        }
+    }
+
+    pub fn drop_hold(&mut self, job: &JobId, id: Serial, machines: &mut Machines, now: Time) {
+        let Some(hold) = self.planner.take_hold(job, id) else { return };
+        machines.give_back(now, hold.booked_until, &hold.rooms);
+        if let Some(order) = self.places.get(&hold.ticket)
+            && let Some(entry) = self.entries.get_mut(order)
+        {
+            entry.waiter.holds.retain(|held| *held != id);
+            entry.needs_look = true;
+            self.arrivals.push(*order);
+        }
+        self.needs_pass = true;
+    }
+
+    /// Uses up a hold, if it is still there.
+    pub fn grant(
+        &mut self,
+        job: &JobId,
+        id: Serial,
+        machines: &mut Machines,
+        turn: &mut Turn,
+    ) -> Option<Granted> {
+        let (now, hold) = (turn.now, self.planner.take_hold(job, id)?);
+        let order = self.places[&hold.ticket];
+        let waiter = &mut self.entries.get_mut(&order)?.waiter;
+        waiter.holds.retain(|held| *held != id);
+        // A share still has to hear that the others are ready.
+        let is_share = hold.ticket.is_share;
+        let booked_until =
+            if is_share { hold.booked_until } else { hold.booked_until.min(now + waiter.length()) };
+        machines.release(now, &(booked_until..hold.booked_until), &hold.rooms);
+        let (ask, terms) = (waiter.ticket.ask.clone(), waiter.ticket.terms);
+        let (is_standing, policy) =
+            (matches!(terms, Terms::Standing(_)), machines.inventory.queueing.policy);
+        if !is_standing {
+            self.remove(order, machines, turn);
+        } else if order.is_firm() && policy == Policy::Adaptive {
+            // Having aged gets an array one turn, and not the whole site.
+            let mut waiter = self.lift(order, machines, now)?;
+            waiter.ticket.is_aged = false;
+            let order = self.order(&waiter.ticket, None, policy);
+            waiter.told = None;
+            self.insert(order, waiter, now);
+        } else if terms == Terms::Standing(waiter.holds.len() as u32 + 1) {
+            self.needs_pass = true;
+        }
+        Some(Granted { ask, is_share, is_standing, rooms: hold.rooms, booked_until })
+    }
+
+    fn unreserve_from(&mut self, first: Order, machines: &mut Machines, now: Time) {
+        for order in self.planner.reserved_from(first).collect::<Vec<_>>() {
+            let entry = self.entries.get_mut(&order).expect("a reservation has a ticket");
+            self.planner.unreserve(order, &mut entry.waiter, machines, now);
+            self.needs_pass = true;
+        }
+    }
+
+    fn pass(&mut self, machines: &mut Machines, turn: &mut Turn) {
+        self.unreserve_from(Order::FIRST_SOFT, machines, turn.now);
+        let (mut pass, mut rest) = (Pass::new(&mut self.planner, machines, turn), Order::LAST);
+        for (order, entry) in &mut self.entries {
+            if pass.is_over(*order) {
+                rest = *order;
+                break;
+            }
+            pass.serve(*order, entry);
+        }
+        // These have homes that wait to hear, even if it is only that they must queue.
+        for order in self.arrivals.iter().chain(&self.shares).filter(|order| **order >= rest) {
+            self.entries.get_mut(order).into_iter().for_each(|entry| pass.serve(*order, entry));
+        }
+        self.needs_pass = false;
+    }
+
+    pub fn advance(&mut self, machines: &mut Machines, turn: &mut Turn) -> Option<Time> {
+        let now = turn.now;
+        while let Some(order) = self.expiries.pop(now) {
+            self.remove(order, machines, turn);
+        }
+        while let Some((job, hold)) = self.planner.lapsed(now) {
+            turn.links.suspect(now, &job.home);
+            self.drop_hold(&job, hold, machines, now);
+        }
+        // A newcomer that disturbs no reservation is judged alone.
+        self.arrivals.sort_unstable();
+        for order in &self.arrivals {
+            let Some(entry) = self.entries.get_mut(order).filter(|_| !self.needs_pass) else {
+                continue;
+            };
+            self.needs_pass =
+                order.is_firm() || self.planner.reserved_from(*order).next().is_some();
+            if !self.needs_pass {
+                Pass::new(&mut self.planner, machines, turn).serve(*order, entry);
+            }
+        }
+        if self.needs_pass {
+            self.pass(machines, turn);
+        }
+        self.arrivals.clear();
+        self.expiries.next().into_iter().chain(self.planner.next()).min()
+    }
+}

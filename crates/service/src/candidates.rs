@@ -1,0 +1,184 @@
+//! Which sites could run a job, and keeping that current for the jobs that wait.
+
+use crate::{Error, Peer, Result, find::heavy};
+use gridlore_discovery::{Coverage, Found, Trace};
+use gridlore_model::{
+    Expr, Matcher, Shape, SiteName, Truth, UserName,
+    fit::{Fit, Ranker},
+};
+use gridlore_scheduler::{Candidate, Candidates, Event, Spec};
+use smol_str::SmolStr;
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+use tokio::time::{self, Instant};
+
+/// How often the directory is checked for changes while jobs wait.
+const CHECK: Duration = Duration::from_secs(1);
+/// A job that was submitted just as the directory changed is put right after this long.
+const REFRESH: Duration = Duration::from_secs(60);
+/// The scheduler is given this many jobs' candidates at a time, so that it stays responsive.
+const JOBS_AT_A_TIME: usize = 2048;
+
+/// Shapes, and those of each one's machines that run jobs.
+type Runners<'a> = Vec<(&'a Shape, Vec<&'a SmolStr>)>;
+
+/// The machines that meet a filter, by whether they could run a user's job.
+#[derive(Default)]
+pub struct Usable<'a> {
+    pub willing: BTreeMap<&'a SiteName, Runners<'a>>,
+    /// The sites that do not take this user's jobs.
+    pub closed: BTreeSet<SiteName>,
+    /// Those whose matching machines are only described, and run no jobs.
+    pub described: BTreeSet<SiteName>,
+    pub total: u64,
+}
+
+impl<'a> Usable<'a> {
+    pub fn of(found: &'a Found, filter: &Expr, user: &UserName) -> Result<Self> {
+        let (matcher, mut this) =
+            (Matcher::new(filter).map_err(Error::bad_input)?, Self::default());
+        heavy(found, || {
+            for (site, shape) in found.candidates().filter(|(_, shape)| shape.cores != Some(0)) {
+                let Some(policy) = found.view.site(site).map(|record| &record.policy) else {
+                    continue;
+                };
+                let runs = matcher.runs(site, shape);
+                for (names, _) in runs.filter(|(_, machine)| matcher.truth(*machine) == Truth::True)
+                {
+                    this.total += names.len() as u64;
+                    let runners: Vec<_> =
+                        names.iter().filter(|name| policy.runners.include(name)).collect();
+                    if runners.is_empty() {
+                        this.described.insert(site.clone());
+                    } else if !policy.admits(site, user) {
+                        this.closed.insert(site.clone());
+                    } else {
+                        this.willing.entry(site).or_default().push((shape, runners));
+                    }
+                }
+            }
+        });
+        Ok(this)
+    }
+
+    pub fn candidates(&self, filter: &Expr) -> Vec<Candidate> {
+        let ranker = Ranker::new(filter);
+        let best = |shapes: &[(&Shape, _)]| shapes.iter().map(|(shape, _)| ranker.fit(shape)).min();
+        let fits: Vec<Option<Fit>> = self.willing.values().map(|shapes| best(shapes)).collect();
+        let tiers: BTreeSet<_> = fits.iter().flatten().map(Fit::tier).collect();
+        let tiers: BTreeMap<_, u32> = tiers.into_iter().zip(0..).collect();
+        let candidate = |((site, shapes), fit): ((&&SiteName, &Runners), &Option<Fit>)| Candidate {
+            site: (*site).clone(),
+            tier: fit.map_or(0, |fit| tiers[&fit.tier()]),
+            units: shapes.iter().map(|(_, names)| names.len() as u32).sum(),
+            cores: shapes
+                .iter()
+                .map(|(shape, names)| u64::from(shape.cores.unwrap_or(1)) * names.len() as u64)
+                .sum(),
+            ask: None,
+        };
+        self.willing.iter().zip(&fits).map(candidate).collect()
+    }
+}
+
+/// What discovery says of a job.
+#[derive(Default)]
+pub struct Prospects {
+    pub candidates: Candidates,
+    pub coverage: Coverage,
+    /// The first demand for which no machine could be used, and the sites that only seem to have one.
+    pub unmet: Option<(usize, BTreeSet<SiteName>, BTreeSet<SiteName>)>,
+    /// Why a request for groups cannot be met by the machines that can be used.
+    pub obstacle: Option<gridlore_discovery::groups::Obstacle>,
+}
+
+impl Peer {
+    pub(crate) async fn prospects(&self, spec: &Spec) -> Result<Prospects> {
+        let (demands, mut prospects, mut found) =
+            (&spec.ask.demands, Prospects::default(), Vec::new());
+        for demand in demands {
+            let answer = self.discovery.find(&demand.filter, &mut Trace::default()).await;
+            prospects.coverage.gaps.extend(self.qualified(answer.coverage.clone()).gaps);
+            prospects.coverage.absent.clone_from(&answer.coverage.absent);
+            found.push(answer);
+        }
+        let usable = found
+            .iter()
+            .zip(demands)
+            .map(|(found, demand)| Usable::of(found, &demand.filter, &spec.ask.user));
+        let mut usable: Vec<Usable> = usable.collect::<Result<_>>()?;
+        if let Some(unmet) = usable.iter().position(|usable| usable.willing.is_empty()) {
+            let Usable { closed, described, .. } = usable.swap_remove(unmet);
+            prospects.unmet = Some((unmet, closed, described));
+        } else if let Some(bounds) = &spec.bounds {
+            self.lay_out(&spec.ask, bounds, &usable, &mut prospects).await;
+        } else {
+            prospects.candidates.sites = usable[0].candidates(&demands[0].filter);
+        }
+        Ok(prospects)
+    }
+
+    /// Says whether every answer was complete.
+    async fn rediscover(&self) -> bool {
+        let active = |scheduler: &gridlore_scheduler::Scheduler, _| {
+            scheduler
+                .home()
+                .active()
+                .map(|(number, spec)| (number, spec.clone()))
+                .collect::<Vec<_>>()
+        };
+        let (jobs, mut is_complete) = (self.scheduling.read(active).await, true);
+        let mut alike: HashMap<_, (&Spec, Vec<u64>)> = HashMap::new();
+        for (number, spec) in &jobs {
+            // Layouts carry a job's whole ask, so each request for groups is looked up alone.
+            let key = (&spec.ask.user, &spec.ask.demands, spec.bounds.is_some().then_some(number));
+            alike.entry(key).or_insert((spec, Vec::new())).1.push(*number);
+        }
+        for (spec, numbers) in alike.into_values() {
+            let Ok(Prospects { candidates, coverage, .. }) = self.prospects(spec).await else {
+                continue;
+            };
+            is_complete &= coverage.is_complete();
+            let candidates = Arc::new(candidates);
+            for some in numbers.chunks(JOBS_AT_A_TIME) {
+                let events: Vec<Event> = some
+                    .iter()
+                    .map(|number| Event::Candidates(*number, candidates.clone()))
+                    .collect();
+                self.scheduling.handle_all(events).await;
+            }
+            tokio::task::yield_now().await;
+        }
+        is_complete
+    }
+
+    /// Looks the waiting jobs up again whenever a site comes, goes or changes.
+    pub(crate) async fn follow_candidates(self: Arc<Self>) -> Result<()> {
+        let (mut changes, mut seen, mut refresh_at) =
+            (self.scheduling.changes.clone(), None, Instant::now());
+        loop {
+            changes.mark_unchanged();
+            if self.scheduling.read(|scheduler, _| scheduler.home().active().len() == 0).await {
+                let _ = changes.changed().await;
+            } else {
+                let view = self.discovery.view(&mut Trace::default()).await;
+                let stamps = Some(
+                    view.sites()
+                        .map(|record| (record.site.clone(), record.stamp))
+                        .collect::<Vec<_>>(),
+                );
+                if seen != stamps || refresh_at <= Instant::now() {
+                    let began = Instant::now();
+                    seen = if self.rediscover().await { stamps } else { None };
+                    refresh_at = Instant::now() + REFRESH;
+                    // However many kinds of job wait, this takes at most a fifth of the time.
+                    time::sleep(began.elapsed().min(REFRESH) * 4).await;
+                }
+            }
+            time::sleep(CHECK).await;
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! What the supervisor is told of an attempt: each rank's variables, devices and limits.
+
+use crate::Peer;
+use gridlore_executor::{Rank, Work};
+use gridlore_formats::host::Gpu;
+use gridlore_model::SiteName;
+use gridlore_scheduler::{Host, Placement, Run};
+use std::collections::{BTreeSet, HashMap};
+
+fn listed<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+fn variables<const N: usize>(pairs: [(&str, String); N]) -> impl Iterator<Item = (String, String)> {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value))
+}
+
+impl Peer {
+    pub(crate) fn start_run(&self, run: &Run) {
+        let Run { attempt, ask, launch, placements, hosts: Some(hosts), .. } = run else { return };
+        let (jobs, is_local) = (self.settings.borrow().jobs.clone(), ask.user.site == *self.name());
+        let own = hosts.iter().enumerate().filter(|(_, host)| host.site == *self.name());
+        let numbers: HashMap<&str, usize> =
+            own.map(|(rank, host)| (host.machine.as_str(), rank)).collect();
+        let sets_threads = launch.environment.iter().any(|(name, _)| name == "OMP_NUM_THREADS");
+        let rank = |placement: &Placement| {
+            let (gpus, visible) = self.gpus_of(placement, jobs.stand_in);
+            let own = [
+                ("GRIDLORE_MACHINE", placement.machine.to_string()),
+                (
+                    "GRIDLORE_RANK",
+                    numbers.get(placement.machine.as_str()).unwrap_or(&0).to_string(),
+                ),
+                ("GRIDLORE_GROUP", placement.group.to_string()),
+                ("GRIDLORE_CORES", placement.cores.to_string()),
+                ("CUDA_VISIBLE_DEVICES", visible),
+            ];
+            // Libraries would otherwise start a thread for every core of the host.
+            let threads = variables([("OMP_NUM_THREADS", placement.cores.to_string())]);
+            let devices: BTreeSet<_> = gpus.iter().flat_map(|gpu| gpu.devices.clone()).collect();
+            Rank {
+                environment: variables(own).chain(threads.filter(|_| !sets_threads)).collect(),
+                memory: placement.memory,
+                devices: devices.into_iter().collect(),
+            }
+        };
+        let each = |of: &dyn Fn(&Host) -> String| listed(hosts.iter().map(of));
+        let common = [
+            ("GRIDLORE_JOB", attempt.job.to_string()),
+            ("GRIDLORE_SITE", self.name().to_string()),
+            ("GRIDLORE_SIZE", hosts.len().to_string()),
+            ("GRIDLORE_HOSTS", each(&|host| host.machine.to_string())),
+            ("GRIDLORE_SITES", each(&|host| host.site.to_string())),
+            ("GRIDLORE_ADDRESSES", each(&|host| self.address_of(&host.site))),
+        ];
+        // A task's index is set where it is started.
+        let asked = launch
+            .environment
+            .iter()
+            .filter(|(name, _)| run.tasks.is_none() || name != "GRIDLORE_INDEX");
+        let user = variables([("USER", ask.user.account.to_string())]);
+        let is_own_account = || {
+            ask.user.account == crate::control::account_name(rustix::process::geteuid().as_raw())
+        };
+        self.executor.begin(Work {
+            attempt: attempt.clone(),
+            command: launch.command.clone(),
+            environment: user.chain(asked.cloned()).chain(variables(common)).collect(),
+            ranks: placements.iter().map(rank).collect(),
+            tasks: run.tasks.clone(),
+            limit: ask.limit,
+            trusted: jobs.stand_in
+                || (is_local && self.executor.confinement().is_err() && is_own_account()),
+            network: is_local || jobs.guest_network || (jobs.stand_in && hosts.len() > 1),
+            shares: jobs.shares.clone(),
+        });
+    }
+
+    /// The host of a site's peer, which is where that site runs jobs.
+    fn address_of(&self, site: &SiteName) -> String {
+        let roster = self.network.roster().borrow().clone();
+        let first =
+            roster.get(site).and_then(|member| member.addresses().first()?.rsplit_once(':'));
+        first.map_or("", |(host, _)| host.trim_matches(['[', ']'])).into()
+    }
+
+    /// A placement's devices, and how CUDA is to name them.
+    fn gpus_of(&self, placement: &Placement, stands_in: bool) -> (Vec<&Gpu>, String) {
+        let numbers: Vec<usize> =
+            (0..128).filter(|device| placement.gpus >> device & 1 == 1).collect();
+        let gpus =
+            if stands_in { Vec::new() } else { self.host_gpus(&placement.machine, &numbers) };
+        let uuids: Vec<&str> = gpus.iter().filter_map(|gpu| gpu.uuid.as_deref()).collect();
+        let visible = match gpus.len() {
+            0 => listed(numbers),
+            // In its sandbox a job sees only its own devices, so they count from 0.
+            count if uuids.len() < count => listed(0..count),
+            _ => listed(uuids),
+        };
+        (gpus, visible)
+    }
+
+    /// The host's devices for some GPUs of its description. Shapes sort GPUs by kind, and the driver does not.
+    fn host_gpus(&self, machine: &str, numbers: &[usize]) -> Vec<&Gpu> {
+        let shapes = self.outline.borrow().inventory.shapes.clone();
+        let Some(shape) = shapes
+            .iter()
+            .find(|shape| shape.names.iter().any(|name| name == machine))
+            .filter(|_| !numbers.is_empty())
+        else {
+            return Vec::new();
+        };
+        let mut free: Vec<&Gpu> = self.executor.gpus.iter().collect();
+        let described = shape.gpu_devices().map(|part| &shape.parts[part].thing);
+        let devices: Vec<Option<&Gpu>> = described
+            .map(|thing| {
+                let is_alike = |gpu: &&Gpu| {
+                    Some(&*gpu.model) == thing.model()
+                        && gpu.memory.map(|bytes| bytes as f64)
+                            == thing.number(&gridlore_model::term::gl::MEMORY)
+                };
+                (!free.is_empty()).then(|| free.remove(free.iter().position(is_alike).unwrap_or(0)))
+            })
+            .collect();
+        numbers.iter().filter_map(|number| *devices.get(*number)?).collect()
+    }
+}

@@ -1,0 +1,231 @@
+//! Submitting a job, or saying why it could never run.
+
+use crate::{
+    Error, ErrorKind, Peer, Result,
+    api::{Machines, Submit, Submitted},
+    candidates::Prospects,
+    control::Caller,
+};
+use gridlore_discovery::{Trace, groups::Needs};
+use gridlore_model::{
+    Expr, PartKind, Test, UserName, codec,
+    explain::Clause,
+    job::{
+        Ask, Demand, MAX_ARRAY, MAX_LAUNCH_BYTES, MAX_MACHINES, MAX_RETRIES, MAX_TIME_LIMIT,
+        Resources,
+    },
+    request::Request,
+    text::{counted, printable, some_of},
+    units::format_duration,
+};
+use gridlore_scheduler::{Candidates, MAX_SPANNED_SITES, Span, Spec, Unit};
+use std::sync::Arc;
+
+fn check(Submit { launch, limit, array, retries, begin, .. }: &Submit) -> Result<(), String> {
+    let variables = launch.environment.iter().flat_map(|(name, value)| [name, value]);
+    let has_nul = launch.command.iter().chain(variables).any(|text| text.contains('\0'));
+    let longest = format_duration(MAX_TIME_LIMIT);
+    Err(
+        if launch.command.is_empty() || has_nul || codec::encode(0, launch).len() > MAX_LAUNCH_BYTES
+        {
+            format!(
+                "a job needs a command, which with its environment may hold up to {} MiB",
+                MAX_LAUNCH_BYTES >> 20
+            )
+        } else if limit.is_zero() || *limit > MAX_TIME_LIMIT {
+            format!("a time limit is more than 0 and at most {longest}")
+        } else if array.is_some_and(|tasks| !(1..=MAX_ARRAY).contains(&tasks)) {
+            format!("an array has 1 to {MAX_ARRAY} tasks")
+        } else if *retries > MAX_RETRIES {
+            format!("a job may have up to {MAX_RETRIES} retries")
+        } else if *begin > MAX_TIME_LIMIT {
+            format!("a job may begin at most {longest} from now")
+        } else {
+            return Ok(());
+        },
+    )
+}
+
+pub fn speaks_of_gpus(filter: &Expr) -> bool {
+    filter.contains(&|node| matches!(node, Expr::Part(PartKind::Gpu, _)))
+}
+
+/// Whether a filter holds only for machines with GPUs, as far as its form shows.
+pub fn needs_gpus(filter: &Expr) -> bool {
+    match filter {
+        Expr::All(items) => items.iter().any(needs_gpus),
+        Expr::Any(items) => items.iter().all(needs_gpus),
+        Expr::Part(kind, _) => *kind == PartKind::Gpu,
+        Expr::Test(Test::Gpus(op, count)) => !op.accepts(0.cmp(count)),
+        _ => false,
+    }
+}
+
+/// Why no site, and no sites together, have enough machines for a job of like ones.
+fn shortfall(spec: &Spec, Candidates { sites, .. }: &Candidates) -> Option<String> {
+    let (needed, largest) = (spec.units(), sites.iter().max_by_key(|site| site.units)?);
+    let mut units: Vec<u64> = sites.iter().map(|site| site.units.into()).collect();
+    units.sort_unstable();
+    let together: u64 = units.iter().rev().take(MAX_SPANNED_SITES).sum();
+    let at_one = format!(
+        "it needs {needed} machines, and the most that fit it at one site is {}, at {}",
+        largest.units, largest.site
+    );
+    match (spec.span, together >= needed.into()) {
+        _ if largest.units >= needed => None,
+        (Some(_), true) => None,
+        (None, true) => Some(format!("{at_one}; --span-sites lets it use several sites")),
+        (_, false) => {
+            Some(format!("it needs {needed} machines, and the most on offer is {together}"))
+        }
+    }
+}
+
+impl Peer {
+    pub(crate) async fn submit(&self, caller: &Caller, submit: Submit) -> Result<Submitted> {
+        check(&submit).map_err(Error::bad_input)?;
+        if let (Err(cause), false) = (self.executor.confinement(), caller.is_admin) {
+            return Err(Error::failed(format!(
+                "this host cannot confine jobs, so only the site's own account may submit here: {cause}"
+            )));
+        }
+        let Submit { machines, resources, limit, launch, array, retries, begin, .. } = submit;
+        let trace = &mut Trace::default();
+        let (mut clauses, groups, condition, request, may_span) = match machines {
+            Machines::Alike { condition, count, may_span } => {
+                let clauses = match &condition {
+                    Some(condition) => self.resolve(condition, trace).await?.0,
+                    None => Vec::new(),
+                };
+                (
+                    vec![clauses],
+                    vec![(String::new(), count)],
+                    condition.unwrap_or_default(),
+                    None,
+                    may_span,
+                )
+            }
+            Machines::Groups(source) => {
+                let request = gridlore_knowledge::request::read(&source)?;
+                let clauses = self.resolve_groups(&source, &request, trace).await?.0;
+                let groups = request
+                    .groups
+                    .iter()
+                    .map(|group| (group.name.clone(), group.machines))
+                    .collect();
+                let each = request
+                    .groups
+                    .iter()
+                    .map(|group| format!("{}: {}", group.name, group.condition));
+                (clauses, groups, each.collect::<Vec<_>>().join("; "), Some(request), false)
+            }
+        };
+        let filters: Vec<Expr> = clauses.iter().map(|clauses| Clause::join(clauses)).collect();
+        let unasked = (resources.gpus == 0 && filters.iter().any(speaks_of_gpus)).then(|| {
+            "the job's condition speaks of GPUs, but it gets none unless --gpus asks for them"
+                .to_owned()
+        });
+        let demand =
+            |((clauses, filter), (group, machines)): ((&mut Vec<Clause>, &Expr), (String, u32))| {
+                // In a request where some groups need GPUs, the others get none.
+                let gets_gpus = needs_gpus(filter) || !filters.iter().any(needs_gpus);
+                let resources =
+                    Resources { gpus: if gets_gpus { resources.gpus } else { 0 }, ..resources };
+                clauses.extend(resources.clauses());
+                Demand { group: group.into(), machines, filter: Clause::join(clauses), resources }
+            };
+        let demands = clauses.iter_mut().zip(&filters).zip(groups).map(demand).collect();
+        let ask = Ask { user: caller.at(self.name()), demands, limit };
+        if !ask.demands.iter().all(|demand| demand.filter.within_limits()) {
+            return Err(Error::bad_input("the job's conditions are too many"));
+        } else if !(1..=MAX_MACHINES).contains(&ask.machines()) {
+            return Err(Error::bad_input(format!("a job has 1 to {MAX_MACHINES} machines")));
+        }
+        let without = ask.demands.iter().filter(|demand| demand.resources.gpus < resources.gpus);
+        let without = without.map(|demand| {
+            format!("group `{}` gets no GPUs, because its condition asks for none", demand.group)
+        });
+        let notes = unasked.into_iter().chain(without).collect();
+        let spec = Spec {
+            condition,
+            array,
+            retries,
+            begin,
+            span: may_span.then_some(Span { unit: Unit::Machines, stretch: 1.0 }),
+            bounds: request.as_ref().map(|request| Needs::new(request, filters).bounds),
+            ..Spec::plain(ask, Arc::new(launch))
+        };
+        let prospects = self.prospects(&spec).await?;
+        let Candidates { sites, layouts } = &prospects.candidates;
+        if (sites.is_empty() && layouts.is_empty())
+            || shortfall(&spec, &prospects.candidates).is_some()
+        {
+            return Err(self.refusal(&spec, &clauses, request, prospects, trace).await);
+        }
+        let (machines, candidates) = (spec.ask.machines(), Arc::new(prospects.candidates));
+        let id = self
+            .scheduling
+            .with(move |scheduler, now, step| scheduler.submit(now, spec, candidates, step))
+            .await;
+        let id = id.ok_or(Error::failed(
+            "this site has too many jobs waiting; try again when some have ended",
+        ))?;
+        Ok(Submitted { id, machines, notes })
+    }
+
+    async fn refusal(
+        &self,
+        spec: &Spec,
+        clauses: &[Vec<Clause>],
+        request: Option<Request>,
+        Prospects { candidates, coverage, unmet, obstacle }: Prospects,
+        trace: &mut Trace,
+    ) -> Error {
+        if let Some(gap) = coverage.gaps.first() {
+            let message = format!(
+                "too few machines for the job were found, but the answer is incomplete: {gap}"
+            );
+            return Error::new(ErrorKind::Incomplete, message);
+        }
+        let (user @ UserName { site: home, .. }, mut kind) = (&spec.ask.user, ErrorKind::BadInput);
+        let cause = match (unmet, request.zip(obstacle), &spec.bounds) {
+            (Some((demand, closed, described)), ..) => {
+                let group = Some(&spec.ask.demands[demand].group).filter(|group| !group.is_empty());
+                let group = group.map(|group| format!("for group `{group}`, ")).unwrap_or_default();
+                group
+                    + &if !closed.is_empty() {
+                        kind = ErrorKind::Failed;
+                        let sites = some_of(&closed, 5);
+                        format!(
+                            "it fits only at {sites}, where {user} is not allowed; an admin there can run `gridlore allow {home}`"
+                        )
+                    } else if !described.is_empty() {
+                        let sites = some_of(&described, 5);
+                        format!(
+                            "the machines that fit it at {sites} are only described, and a site runs jobs only on its peer's own host"
+                        )
+                    } else {
+                        let explanation = self.explain(&clauses[demand], trace).await;
+                        explanation.map_or("no machine fits it".into(), |explanation| {
+                            explanation.summary()
+                        })
+                    }
+            }
+            (None, Some((request, obstacle)), Some(bounds)) => {
+                let needs = crate::layouts::needs(&spec.ask, bounds, |_| Expr::TRUE);
+                format!(
+                    "of the machines that could run it, {}",
+                    crate::groups::describe(&obstacle, &request, &needs)
+                )
+            }
+            _ => shortfall(spec, &candidates)
+                .unwrap_or(format!("it needs {}", counted(spec.units(), "machine"))),
+        };
+        let absent = (!coverage.absent.is_empty())
+            .then(|| format!(" (absent sites: {})", some_of(&coverage.absent, 5)));
+        Error::new(
+            kind,
+            format!("the job is refused: {}{}", printable(&cause), absent.unwrap_or_default()),
+        )
+    }
+}
