@@ -77,7 +77,7 @@ pub enum Command {
     },
     /// Add descriptions, or replace those of the same file names
     Load {
-        /// RDF, spreadsheets or Grid'5000's JSON, or folders of them
+        /// RDF, spreadsheets, slurm.conf, or listings from Slurm, HTCondor, Kubernetes, PBS, GLUE2, hwloc or Grid'5000; or folders of them
         #[arg(required_unless_present = "host")]
         paths: Vec<PathBuf>,
         /// Describe this host again, after `unload host`

@@ -99,7 +99,7 @@ pub fn queue() {
                 ..Default::default()
             };
             let launch =
-                Launch { command: vec!["sleep".into(), "9999".into()], environment: Vec::new() };
+                Launch { command: vec!["sleep".into(), "9999".into()], ..Launch::default() };
             let machines = Machines::Alike { condition: None, count: 1, may_span: false };
             let (limit, begin) = (
                 DEFAULT_TIME_LIMIT + Duration::from_secs(60 * (index as u64 % 100)),

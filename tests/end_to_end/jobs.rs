@@ -154,3 +154,27 @@ fn jobs_survive_the_death_of_both_peers_and_run_once() {
         (0, 1)
     );
 }
+
+#[test]
+fn a_job_past_every_sites_limit_is_refused_with_the_best_on_offer() {
+    let files = [("a/m.csv", "name,cores\na[1-4],4\n")];
+    let net =
+        Testnet::up(&files, &["--set", "jobs.max_time = '48h'", "--set", "jobs.max_cores = 8"]);
+    let site = net.site("a");
+    site.shell(&["--time", "50h"], "true")
+        .fails(2, "--time asks for more than its sites allow; the most on offer is 2d");
+    site.shell(&["--machines", "3", "--cores", "4"], "true")
+        .fails(2, "the most on offer is 8 cores, at a");
+    site.shell(&["--machines", "2", "--cores", "4", "--time", "48h"], "true").ok();
+}
+
+#[test]
+fn an_array_lists_its_failures_and_a_wide_job_names_the_rank_that_ended_it() {
+    let net = Testnet::up(&[("a/m.csv", "name,cores\na[1-2],4\n")], &[]);
+    let site = net.site("a");
+    let id = site.submit(&["--array", "20"], "case $GRIDLORE_INDEX in 3|4|5|9) exit 4; esac");
+    site.comes_to_be(&id, "failed");
+    assert_eq!(site.status(&id)["failed_tasks"], serde_json::json!([[3, 5], [9, 9]]));
+    site.shell(&["--machines", "2"], "[ $GRIDLORE_RANK = 1 ] && exit 7; sleep 60")
+        .fails(7, "rank 1 on a2 at a ends the job");
+}

@@ -35,6 +35,9 @@ pub const SOCKET: &str = "supervisor.sock";
 /// One of the copies of a command that run at the same time, each in a sandbox of its own.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Rank {
+    /// How to speak of it, in a job that has several.
+    pub name: Option<String>,
+    pub cores: u32,
     /// Laid over the attempt's.
     pub environment: Vec<(String, String)>,
     pub memory: Option<u64>,
@@ -53,6 +56,8 @@ pub struct Work {
     pub tasks: Option<Range<u32>>,
     /// For each task.
     pub limit: Duration,
+    /// Whether its time has passed, so that if it has not begun it is given back.
+    pub is_late: bool,
     /// Whether it may run without a sandbox on a host that can make none.
     pub trusted: bool,
     /// Whether it shares the host's network. Otherwise it has only a loopback of its own.

@@ -1,7 +1,7 @@
 //! One attempt under the supervisor: its ranks, its tasks one after another, and their limits.
 
 use crate::{
-    Attempts, Work,
+    Attempts, Rank, Work,
     attempts::{Done, Progress},
     memory::Processes,
     output::Log,
@@ -20,8 +20,8 @@ const INSIST: Duration = Duration::from_millis(250);
 
 pub struct Running {
     pub attempt: Attempt,
-    /// The inits whose task is not over, and their memory limits.
-    pub ranks: Vec<(Child, Option<u64>)>,
+    /// The inits whose task is not over.
+    pub ranks: Vec<(Child, Rank)>,
     /// Those that have nothing more to do, and are yet to be reaped.
     pub leaving: Vec<Child>,
     logs: [Log; 2],
@@ -62,7 +62,7 @@ impl Running {
                     &attempts.folder(&work.attempt).join(SCRATCH).join(number.to_string());
                 let child =
                     sandbox::spawn(&Setting { work, rank, site_folder, scratch, confined })?;
-                this.ranks.push((child, rank.memory));
+                this.ranks.push((child, Rank { environment: Vec::new(), ..rank.clone() }));
                 Ok(())
             });
         if let Err(error) = started {
@@ -91,7 +91,7 @@ impl Running {
     }
 
     pub fn has_memory_limit(&self) -> bool {
-        self.ranks.iter().any(|(_, memory)| memory.is_some())
+        self.ranks.iter().any(|(_, rank)| rank.memory.is_some())
     }
 
     fn finish_task(&mut self, ending: Ending) {
@@ -134,6 +134,12 @@ impl Running {
                 }
                 return self.logs.each_ref().map(|log| log.written) != before;
             }
+            if let (Some(name), Some(reason), None) =
+                (&self.ranks[index].1.name, ending.reason(), &self.stopped)
+            {
+                self.logs[1]
+                    .append(format!("gridlore: {name} ends the job: {reason}\n").as_bytes());
+            }
             self.dismiss(index, is_gone);
             if ending != Ending::SUCCESS {
                 self.stop(ending);
@@ -154,8 +160,8 @@ impl Running {
 
     /// Says whether that closed a batch's window.
     pub fn enforce_limits(&mut self, now: Instant, processes: Option<&Processes>) -> bool {
-        let is_over = |(child, memory): &(Child, Option<u64>)| {
-            memory.filter(|limit| {
+        let is_over = |(child, rank): &(Child, Rank)| {
+            rank.memory.filter(|limit| {
                 processes
                     .is_some_and(|all| all.use_more_than(child.pid.as_raw_nonzero().get(), *limit))
             })

@@ -131,7 +131,15 @@ pub fn spawn(setting: &Setting) -> io::Result<Child> {
             libc::dup2(err.as_raw_fd(), 2);
             libc::dup2(their_line.as_raw_fd(), 3);
             libc::fcntl(3, libc::F_SETFD, libc::FD_CLOEXEC);
-            libc::syscall(libc::SYS_close_range, 4, u32::MAX, 0);
+            if libc::syscall(libc::SYS_close_range, 4, u32::MAX, 0) != 0 {
+                // Before Linux 5.9.
+                let open = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+                let open: Vec<i32> =
+                    open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+                open.into_iter()
+                    .filter(|descriptor| *descriptor > 3)
+                    .for_each(|descriptor| _ = libc::close(descriptor));
+            }
             File::from_raw_fd(3)
         };
         let mut report = |status: Status| {

@@ -122,11 +122,21 @@ impl Supervisor {
     /// Makes a sandbox with nothing to run in it, to learn whether this host can.
     fn try_confinement(&mut self) -> io::Result<()> {
         let job = JobId { home: "trial".parse().map_err(io::Error::other)?, number: 0 };
-        let (command, environment, ranks, tasks, limit, trusted, network, shares) =
+        let (command, environment, ranks, tasks, limit, is_late, trusted, network, shares) =
             Default::default();
         let attempt = Attempt { job, number: 0 };
-        let work =
-            &Work { attempt, command, environment, ranks, tasks, limit, trusted, network, shares };
+        let work = &Work {
+            attempt,
+            command,
+            environment,
+            ranks,
+            tasks,
+            limit,
+            is_late,
+            trusted,
+            network,
+            shares,
+        };
         let (rank, scratch) = (&Rank::default(), &self.attempts.root().join(".trial"));
         let spawned = sandbox::spawn(&Setting {
             work,
@@ -243,6 +253,8 @@ impl Supervisor {
             return closed.iter().for_each(|closed| self.report(closed));
         } else if !self.claim(attempt, work.task_count()) {
             return;
+        } else if work.is_late {
+            return self.end(attempt, Vec::new());
         } else if let (Err(cause), false) = (&self.confinement, work.trusted) {
             return self
                 .end(attempt, vec![(sandbox::not_made(&io::Error::other(cause.clone())), [0; 2])]);

@@ -107,7 +107,6 @@ struct Port {
 
 /// A file that was only `found` in a folder may be any JSON; one that the user named may not.
 pub fn read(text: &str, found: bool, out: &mut Description) -> Result<(), Problem> {
-    parse::<serde::de::IgnoredAny>(text, out)?;
     out.line = 1;
     let head = serde_json::from_str::<Head>(text).ok();
     let listed = head.as_ref().and_then(|head| head.items.as_ref()?.first());
@@ -132,17 +131,17 @@ pub fn read(text: &str, found: bool, out: &mut Description) -> Result<(), Proble
                 .for_each(|equipment| write_links(equipment, out));
         }
         Some("grid" | "site" | "cluster" | "pdu" | "server") => {}
-        _ if found => out.warn("skipped: it is not a Grid'5000 node or switch"),
+        _ if found => out.warn("skipped: it lists no machines in a form that is known"),
         _ => {
             return Err(
-                out.problem("this JSON is not a Grid'5000 node or switch: it has no such `type`")
+                out.problem("this JSON is not a list of nodes from Slurm, HTCondor, Kubernetes or GLUE2, nor a Grid'5000 node or switch")
             );
         }
     }
     Ok(())
 }
 
-fn parse<T: DeserializeOwned>(text: &str, out: &Description) -> Result<T, Problem> {
+pub fn parse<T: DeserializeOwned>(text: &str, out: &Description) -> Result<T, Problem> {
     serde_json::from_str(text).map_err(|error| Problem::new(&out.file, error.line() as u32, &error))
 }
 

@@ -5,12 +5,15 @@ mod description;
 mod grid5000;
 pub mod host;
 mod machine;
+mod managers;
 mod rdf;
+pub mod sbatch;
 mod source;
 mod spreadsheet;
 pub mod swf;
 
 pub use description::{Description, Problem, site_iri, site_term};
+pub use managers::{Lexicon, scontrol};
 pub use rdf::MAX_TRIPLES;
 pub use source::{MAX_SOURCE_BYTES, Source, collect};
 
@@ -22,6 +25,7 @@ enum Format {
     Rdf(RdfFormat),
     Spreadsheet,
     Json,
+    Manager(managers::Reader),
 }
 
 impl Format {
@@ -46,7 +50,12 @@ impl Format {
             openings.iter().any(|opening| first.starts_with(opening))
         };
         let is_xml = starts(&["<?xml", "<!", "<rdf:", "<rdf "]);
-        match Self::by_name(name) {
+        let named = Self::by_name(name);
+        let may_be_any = is_xml || (named.is_none() && !starts(&["@prefix", "{", "["]));
+        if let Some(reader) = may_be_any.then(|| managers::recognise(text)).flatten() {
+            return Self::Manager(reader);
+        }
+        match named {
             // Editors save Turtle as `.owl` too.
             Some(Self::Rdf(RdfFormat::RdfXml)) | None
                 if !is_xml
@@ -64,14 +73,32 @@ impl Format {
     }
 }
 
-/// Reads a source as `site`'s.
+/// Reads a source as `site`'s, knowing no term of the common ontology.
 pub fn read(source: &Source, site: &SiteName) -> Result<Description, Problem> {
+    read_knowing(source, site, &())
+}
+
+pub fn read_knowing(
+    source: &Source,
+    site: &SiteName,
+    lexicon: &dyn Lexicon,
+) -> Result<Description, Problem> {
     let text = source.text()?;
     let mut description = Description::new(&source.name, site);
     match Format::of(&source.name, &text) {
         Format::Rdf(format) => rdf::read(&text, format, &mut description)?,
         Format::Spreadsheet => spreadsheet::read(&text, &mut description)?,
-        Format::Json => grid5000::read(&text, source.folder.is_some(), &mut description)?,
+        Format::Manager(reader) => {
+            managers::write(reader(&text, &mut description)?, lexicon, &mut description)?
+        }
+        Format::Json => match managers::read_json(
+            &grid5000::parse(&text, &description)?,
+            source.folder.is_some(),
+            &mut description,
+        ) {
+            Some(nodes) => managers::write(nodes?, lexicon, &mut description)?,
+            None => grid5000::read(&text, source.folder.is_some(), &mut description)?,
+        },
     }
     Ok(description)
 }

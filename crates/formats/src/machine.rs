@@ -26,6 +26,10 @@ impl Facts {
         self
     }
 
+    pub fn class(self, class: Term) -> Self {
+        self.term(Term::from_iri(rdf::TYPE.as_str()), class)
+    }
+
     pub fn term(mut self, property: Term, term: Term) -> Self {
         self.0.push((property, Value::Term(term)));
         self

@@ -1,14 +1,20 @@
 //! Files as they were loaded, and finding them under the paths that a user names.
 
-use crate::{Format, Problem};
+use crate::{
+    Format, Problem,
+    managers::{
+        self,
+        slurm_files::{self, Bundle},
+    },
+};
 use flate2::read::MultiGzDecoder;
 use serde::{Deserialize, Serialize};
 use std::{
     borrow::Cow,
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     fs::File,
     io::{self, Read},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 /// The most that all of a site's sources may hold together, uncompressed.
@@ -53,12 +59,13 @@ impl Source {
 }
 
 /// Reads the files at `paths`. Of a folder or a tar archive it takes the files whose endings name a
-/// known format, hidden ones aside.
+/// known format, and of a folder those that a cluster manager wrote. Hidden ones are left out.
 pub fn collect(paths: &[impl AsRef<Path>]) -> Result<Vec<Source>, Problem> {
-    let mut collector = Collector { room: MAX_SOURCE_BYTES, found: Vec::new() };
+    let mut collector = Collector { room: MAX_SOURCE_BYTES, found: Vec::new(), files: Vec::new() };
     for path in paths.iter().map(AsRef::as_ref) {
         collector.take(path).map_err(|error| Problem::new(path.display(), 0, error))?;
     }
+    collector.bundle()?;
     let mut uses: HashMap<String, usize> = HashMap::new();
     for (source, _) in &collector.found {
         *uses.entry(source.name.clone()).or_default() += 1;
@@ -82,6 +89,8 @@ struct Collector {
     room: usize,
     /// Each source, and the longer name that tells it from others of its name.
     found: Vec<(Source, String)>,
+    /// For each, its own file if it has one.
+    files: Vec<Option<PathBuf>>,
 }
 
 fn file_name(path: &Path) -> String {
@@ -97,7 +106,45 @@ fn unzipped<'a>(name: &str, reader: impl Read + 'a) -> Box<dyn Read + 'a> {
     if zipped { Box::new(MultiGzDecoder::new(reader)) } else { Box::new(reader) }
 }
 
+/// Of Slurm's configuration only the main file counts, which brings the others.
+fn is_from_manager(path: &Path) -> bool {
+    let (name, mut head) = (file_name(path).to_ascii_lowercase(), Vec::new());
+    let ending = name.trim_end_matches(".gz").rsplit_once('.').map_or("", |(_, ending)| ending);
+    let read = |file| unzipped(&name, file).take(256 << 10).read_to_end(&mut head);
+    ["", "conf", "txt", "out", "ads", "ldif"].contains(&ending)
+        && File::open(path).and_then(read).is_ok()
+        && {
+            let text = String::from_utf8_lossy(&head);
+            slurm_files::is_main(&text)
+                || (ending != "conf" && managers::recognise(&text).is_some())
+        }
+}
+
 impl Collector {
+    /// Gives each `slurm.conf` the files that belong to it, which are then no sources of their own.
+    fn bundle(&mut self) -> Result<(), Problem> {
+        let mut taken = BTreeSet::new();
+        for ((source, _), file) in self.found.iter_mut().zip(&self.files) {
+            if let (Some(file), None, Ok(text)) =
+                (file, Format::by_name(&source.name), source.text())
+                && slurm_files::is_configuration(&text)
+            {
+                let bundle = Bundle::of(file, &text)?;
+                taken.extend(bundle.taken);
+                source.bytes = bundle.text.into();
+            }
+        }
+        let mut is_taken = self.files.iter().map(|file| {
+            !taken.is_empty()
+                && file
+                    .as_ref()
+                    .and_then(|file| file.canonicalize().ok())
+                    .is_some_and(|file| taken.contains(&file))
+        });
+        self.found.retain(|_| is_taken.next() != Some(true));
+        Ok(())
+    }
+
     fn take(&mut self, path: &Path) -> io::Result<()> {
         let name = file_name(path);
         if path.is_dir() {
@@ -106,9 +153,12 @@ impl Collector {
             for entry in walk.filter_entry(|entry| !is_hidden(entry.file_name().as_ref())) {
                 let entry = entry?;
                 let below = entry.path().strip_prefix(path).unwrap_or(entry.path());
-                if entry.file_type().is_file() && Format::by_name(&file_name(below)).is_some() {
+                if entry.file_type().is_file()
+                    && (Format::by_name(&file_name(below)).is_some()
+                        || is_from_manager(entry.path()))
+                {
                     File::open(entry.path())
-                        .and_then(|file| self.add(Some(&folder), below, file))
+                        .and_then(|file| self.add(Some(&folder), below, file, Some(entry.path())))
                         .map_err(|error| {
                             io::Error::other(format!("{}: {error}", below.display()))
                         })?;
@@ -120,22 +170,29 @@ impl Collector {
                 let below = entry.path()?.into_owned();
                 let known = Format::by_name(&file_name(&below)).is_some();
                 if entry.header().entry_type().is_file() && known && !is_hidden(&below) {
-                    self.add(Some(&name), &below, entry)?;
+                    self.add(Some(&name), &below, entry, None)?;
                 }
             }
         } else {
-            self.add(None, name.as_ref(), File::open(path)?)?;
+            self.add(None, name.as_ref(), File::open(path)?, Some(path))?;
         }
         Ok(())
     }
 
-    fn add(&mut self, folder: Option<&str>, path: &Path, reader: impl Read) -> io::Result<()> {
+    fn add(
+        &mut self,
+        folder: Option<&str>,
+        path: &Path,
+        reader: impl Read,
+        file: Option<&Path>,
+    ) -> io::Result<()> {
         let (name, mut bytes) = (file_name(path), Vec::new());
         unzipped(&name, reader).take(self.room as u64 + 1).read_to_end(&mut bytes)?;
         self.room = self.room.checked_sub(bytes.len()).ok_or_else(|| {
             io::Error::other(format!("the files hold more than {} MiB", MAX_SOURCE_BYTES >> 20))
         })?;
         let long_name = Path::new(folder.unwrap_or_default()).join(path).to_string_lossy().into();
+        self.files.push(file.map(Into::into));
         self.found.push((Source { name, folder: folder.map(Into::into), bytes }, long_name));
         Ok(())
     }

@@ -19,7 +19,8 @@ pub struct Job {
     pub width: u32,
     /// Equal for the jobs of one user.
     pub user: u64,
-    pub partition: u64,
+    /// Its number, or a hash of its name.
+    pub partition: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,7 +28,7 @@ pub struct Log {
     /// `MaxProcs`, or else `MaxNodes`.
     pub cores: Option<u32>,
     pub jobs: Vec<Job>,
-    /// How many jobs were left out because they have no run time or no width.
+    /// How many jobs were left out because they have no submit time, run time or width.
     pub dropped: usize,
 }
 
@@ -51,19 +52,22 @@ fn job(fields: &[&str]) -> Result<Option<Job>, String> {
     };
     let name = |field: usize| fields.get(field - 1).map_or(0, |text| stable_hash(text.bytes()));
     let (run, asked) = (number(4, "run time", MAX_SECONDS)?, number(9, "time limit", MAX_SECONDS)?);
+    let submit = number(2, "submit time", MAX_SECONDS)?;
     let widths = [number(8, "requested width", 1e9)?, number(5, "width", 1e9)?];
-    let Some(width) = widths.into_iter().find(|width| *width > 0.0).filter(|_| run > 0.0) else {
+    let Some(width) =
+        widths.into_iter().find(|width| *width > 0.0).filter(|_| run > 0.0 && submit >= 0.0)
+    else {
         return Ok(None);
     };
     let limit = (if asked > 0.0 { asked } else { run }).min(MAX_TIME_LIMIT.as_secs_f64() / 4.0);
     Ok(Some(Job {
         number: number(1, "job's number", 1e15)? as u64,
-        submit: number(2, "submit time", MAX_SECONDS)?,
+        submit,
         run: run.min(limit),
         limit,
         width: width.ceil() as u32,
         user: name(12),
-        partition: name(16),
+        partition: fields.get(15).map_or(-1, |text| text.parse().unwrap_or(name(16) as i64)),
     }))
 }
 
@@ -132,6 +136,7 @@ mod tests {
             (log.cores, log.dropped, jobs),
             (Some(8), 1, vec![(2, 60.0, 60.0), (4, 30.0, 30.0)])
         );
+        assert_eq!(parse(&LOG.replace("2 6 0", "2 -1 0")).unwrap().dropped, 2);
         assert_eq!(parse(&LOG.replace("MaxProcs: 8", "MaxProcs: -1")).unwrap().cores, Some(4));
     }
 

@@ -107,7 +107,7 @@ impl Inferred {
             sources.iter().partition(|source| host::is_probed(source));
         let (mut graph, mut warnings) = (Graph::default(), Vec::new());
         for source in loaded {
-            warnings.extend(graph.add(gridlore_formats::read(source, site)?));
+            warnings.extend(graph.add(gridlore_formats::read_knowing(source, site, &*COMMON)?));
         }
         for source in probed {
             let mut description = gridlore_formats::read(source, site)?;

@@ -1,6 +1,6 @@
 //! Recognises hardware from its name, however drivers, clouds and admins spell it.
 
-use crate::common::COMMON;
+use crate::common::{COMMON, Common};
 use gridlore_model::{PartKind, Term, Value, term::gl, units::Quantity};
 use regex::{Regex, bytes};
 use std::{
@@ -130,6 +130,25 @@ pub fn recognise(
             .filter(|_| model.is_some() && !is_superchip)
             .and_then(|model| amount(kind, model)),
         features,
+    }
+}
+
+impl gridlore_formats::Lexicon for Common {
+    fn class(&self, kind: PartKind, text: &str) -> Option<Term> {
+        recognise(kind, None, &[text], None).classes.into_iter().next().map(|(class, _)| class)
+    }
+
+    fn agree(&self, a: &Term, b: &Term) -> bool {
+        // A vendor's name says nothing of an instruction set, and that nothing of a vendor.
+        let is_generic =
+            |class: &Term| self.vendors.contains(class) || self.instruction_sets.contains(class);
+        let are_independent =
+            is_generic(a) && is_generic(b) && self.vendors.contains(a) != self.vendors.contains(b);
+        are_independent || self.schema.is_under(a, b) || self.schema.is_under(b, a)
+    }
+
+    fn feature(&self, name: &str) -> Option<Term> {
+        self.features.get(&gridlore_model::text::fold(name)).cloned()
     }
 }
 

@@ -105,9 +105,13 @@ impl<'a> Vocabulary<'a> {
             Node::And(items) => Expr::all(each(items)?),
             Node::Or(items) => Expr::any(each(items)?),
             Node::Not(inner) => self.expression(inner, expander)?.0.negated(),
-            Node::Class(word) => {
-                expander.class(&self.machine_class(word)?, false).map_err(|_| too_large(word))?
-            }
+            Node::Class(word) => match self.machine_class(word)? {
+                (class, None) => expander.class(&class, false).map_err(|_| too_large(word))?,
+                (_, Some(part)) => {
+                    let node = Node::Is { part, class: word.clone(), successors: false };
+                    return self.expression(&Query { node, span: query.span.clone() }, expander);
+                }
+            },
             Node::Is { part, class: word, successors } => {
                 let class = self.part_class(*part, word)?;
                 let members = expander.class(&class, true).map_err(|_| too_large(word))?;
@@ -207,7 +211,8 @@ impl<'a> Vocabulary<'a> {
         meant.map(|meant| format!("did you mean `{meant}`?"))
     }
 
-    fn machine_class(&self, word: &Word) -> Result<Term, QueryError> {
+    /// A site's class of parts, as a feature tag may be, stands for the machines that have one.
+    fn machine_class(&self, word: &Word) -> Result<(Term, Option<PartKind>), QueryError> {
         let name = common_name(word);
         let as_part = |kind: PartKind, class: &Term| {
             error(
@@ -218,14 +223,14 @@ impl<'a> Vocabulary<'a> {
         };
         if let Some(class) = self.site_term(word, "class", &self.schema.classes) {
             let class = class?;
-            return self
+            let kind = self
                 .schema
                 .part_kind(&class)
-                .filter(|_| !self.schema.is_under(&class, &gl::MACHINE))
-                .map_or(Ok(class.clone()), |kind| Err(as_part(kind, &class)));
+                .filter(|_| !self.schema.is_under(&class, &gl::MACHINE));
+            return Ok((class, kind));
         }
         let hint = match fold(name).as_str() {
-            "machine" | "machines" => return Ok(gl::MACHINE),
+            "machine" | "machines" => return Ok((gl::MACHINE, None)),
             "gpu" | "gpus" => Some("write `gpus >= 1`".into()),
             folded if properties_of(None).contains(&folded) => {
                 Some(format!("compare it, as in `{folded} = VALUE`"))

@@ -64,6 +64,8 @@ pub struct Resources {
     pub cores: Option<u32>,
     pub memory: Option<u64>,
     pub gpus: u32,
+    /// Whether it takes all the cores, and so has the machine to itself.
+    pub exclusive: bool,
 }
 
 impl Resources {
@@ -115,11 +117,52 @@ impl Ask {
         self.demands.iter().fold(0, |sum, demand| sum.saturating_add(demand.machines))
     }
 }
+/// A piece of a file, by its BLAKE3 hash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Chunk {
+    pub hash: [u8; 32],
+    pub length: u32,
+}
+
+/// Names some files by their content.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Tree {
+    pub manifest: Vec<Chunk>,
+    pub bytes: u64,
+}
+
+/// A batch script, and what its `SLURM_*` variables need.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Script {
+    pub text: String,
+    pub name: String,
+    /// How many copies of a command `srun` starts, over all machines.
+    pub tasks: u32,
+    pub cores_per_task: Option<u32>,
+    /// Its array's indexes, as ranges of a first, a last and a step.
+    pub indexes: Vec<[u32; 3]>,
+}
+
+impl Script {
+    pub fn indexes(&self) -> impl Iterator<Item = u32> {
+        self.indexes
+            .iter()
+            .flat_map(|[first, last, step]| (*first..=*last).step_by((*step).max(1) as usize))
+    }
+}
+
 /// What to run. Only the site that is granted the job sees it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
+    /// With a script, its name and arguments.
     pub command: Vec<String>,
     pub environment: Vec<(String, String)>,
+    pub script: Option<Script>,
+    pub inputs: Option<Tree>,
+    /// The paths to bring back from its working folder.
+    pub outputs: Vec<String>,
+    /// The container to run it in, as the job would name it to the runtime.
+    pub image: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -134,6 +177,8 @@ pub enum Ending {
         code: i32,
         cause: String,
     },
+    /// Its site stopped it, for this reason.
+    Evicted(String),
     /// What became of it is not known.
     Lost(String),
 }
@@ -165,7 +210,7 @@ impl Ending {
             Self::Signalled(signal) => Some(signal.saturating_add(128)),
             Self::TimeLimit(_) => Some(124),
             Self::OutOfMemory(_) => Some(137),
-            Self::Cancelled | Self::Lost(_) => None,
+            Self::Cancelled | Self::Evicted(_) | Self::Lost(_) => None,
         }
     }
 
@@ -183,7 +228,9 @@ impl Ending {
                 format_size(*limit)
             ),
             Self::Cancelled => "it was cancelled".into(),
-            Self::NotStarted { cause, .. } | Self::Lost(cause) => cause.clone(),
+            Self::NotStarted { cause, .. } | Self::Evicted(cause) | Self::Lost(cause) => {
+                cause.clone()
+            }
         })
     }
 }

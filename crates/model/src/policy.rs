@@ -1,9 +1,14 @@
 //! What a site says about whose jobs it runs, and where.
 
-use crate::{SiteName, UserName};
+use crate::{
+    SiteName, UserName,
+    job::{Ask, Resources},
+    text::counted,
+    units::format_duration,
+};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, time::Duration};
 
 /// Users of other sites whom an admin allows: `*`, `SITE` or `USER@SITE`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,6 +20,14 @@ pub enum Guests {
 }
 
 impl Guests {
+    pub fn covers(&self, user: &UserName) -> bool {
+        match self {
+            Self::Everyone => true,
+            Self::Site(site) => *site == user.site,
+            Self::User(named) => named == user,
+        }
+    }
+
     pub fn site(&self) -> Option<&SiteName> {
         match self {
             Self::Everyone => None,
@@ -69,7 +82,7 @@ pub enum Runners {
     None,
     /// The one of this name, which is the peer's own host.
     Host(SmolStr),
-    /// All of them, with the peer's host standing in for each. This is for testnets.
+    /// All of them, through a batch system, or in a testnet with the peer's host standing in for each.
     All,
 }
 
@@ -88,20 +101,71 @@ impl Runners {
     }
 }
 
+/// The most that one job may have at a site, over all its machines there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub time: Option<Duration>,
+    pub machines: Option<u32>,
+    pub cores: Option<u32>,
+    pub gpus: Option<u32>,
+}
+
+impl Limits {
+    /// On how many machines a job may have these resources.
+    pub fn machines_with(&self, each: Resources) -> u32 {
+        let cores = self.cores.map(|most| most / each.cores.unwrap_or(1).max(1));
+        let gpus = self.gpus.and_then(|most| most.checked_div(each.gpus));
+        [self.machines, cores, gpus].into_iter().flatten().min().unwrap_or(u32::MAX)
+    }
+
+    /// The first limit that an ask passes: the option that does, and the limit.
+    pub fn excess(&self, ask: &Ask) -> Option<(&'static str, String)> {
+        let total = |of: fn(&Resources) -> u32| {
+            ask.demands
+                .iter()
+                .map(|demand| u64::from(demand.machines) * u64::from(of(&demand.resources)))
+                .sum::<u64>()
+        };
+        let counts = [
+            ("--machines", "machine", self.machines, total(|_| 1)),
+            ("--gpus", "GPU", self.gpus, total(|each| each.gpus)),
+            ("--cores", "core", self.cores, total(|each| each.cores.unwrap_or(1))),
+        ];
+        let time = self
+            .time
+            .filter(|most| *most < ask.limit)
+            .map(|most| ("--time", format_duration(most)));
+        time.or(counts.into_iter().find_map(|(option, what, most, asked)| {
+            most.filter(|most| u64::from(*most) < asked).map(|most| (option, counted(most, what)))
+        }))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobPolicy {
     pub guests: Vec<Guests>,
+    /// Whether the site's own users must be among `guests` too.
+    pub lists_own_users: bool,
+    pub banned: Vec<Guests>,
     pub runners: Runners,
+    pub limits: Limits,
+    pub runs_images: bool,
 }
 
 impl JobPolicy {
     /// Whether `site`, whose policy this is, runs the jobs of `user`.
     pub fn admits(&self, site: &SiteName, user: &UserName) -> bool {
-        let covers = |guests: &Guests| match guests {
-            Guests::Everyone => true,
-            Guests::Site(allowed) => *allowed == user.site,
-            Guests::User(allowed) => allowed == user,
-        };
-        user.site == *site || self.guests.iter().any(covers)
+        let is_in = |list: &[Guests]| list.iter().any(|guests| guests.covers(user));
+        ((user.site == *site && !self.lists_own_users) || is_in(&self.guests))
+            && !is_in(&self.banned)
+    }
+
+    /// Why `site` does not take an ask, whatever its machines are.
+    pub fn refusal(&self, site: &SiteName, ask: &Ask) -> Option<String> {
+        let excess =
+            || self.limits.excess(ask).map(|(_, most)| format!("it allows a job at most {most}"));
+        (!self.admits(site, &ask.user))
+            .then(|| format!("it does not take jobs from {}", ask.user))
+            .or_else(excess)
     }
 }

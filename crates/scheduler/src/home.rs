@@ -17,7 +17,7 @@ pub use span::MAX_SPANNED_SITES;
 pub use waiting::Waiting;
 
 use crate::{
-    Key, Placement, Record, Time, Turn,
+    Key, Note, Placement, Record, Time, Turn,
     agenda::Agenda,
     protocol::{Answer, Progress, Serial, ToHome, ToSite},
 };
@@ -37,6 +37,10 @@ const MAX_ACTIVE_JOBS: usize = 1_000_000;
 const MAX_ENDED_JOBS: usize = 50_000;
 const MAX_ENDED_TRIES: usize = 1_000_000;
 
+/// How long a home that has restarted takes to find its jobs' sites again.
+const RESUMING: std::time::Duration = std::time::Duration::from_secs(20);
+/// The sites of this many jobs are enough to keep in touch with.
+const WATCHED_JOBS: usize = 1000;
 /// The end of a job moves no more of the jobs that wait than this.
 const MAX_REWEIGHED: usize = 256;
 
@@ -54,6 +58,7 @@ struct Prompts {
 
 pub struct Home {
     site: SiteName,
+    started: Time,
     jobs: BTreeMap<u64, Job>,
     seekers: BTreeMap<u64, Box<Seeker>>,
     seeking: Agenda<u64>,
@@ -89,6 +94,7 @@ impl Home {
         ) = Default::default();
         let mut this = Self {
             site,
+            started: now,
             jobs,
             seekers,
             seeking,
@@ -148,7 +154,13 @@ impl Home {
     pub(crate) fn partners(&self) -> impl Iterator<Item = &SiteName> {
         let tries = self.open.keys().map(|(job, index)| &self.jobs[job].tries[*index]);
         let legs = tries.flat_map(|tried| &tried.legs).map(|leg| &leg.site);
-        let filed = self.seekers.values().flat_map(|seeker| seeker.sites());
+        let newest = self.seekers.values().rev().take(WATCHED_JOBS);
+        let filed = self
+            .seekers
+            .values()
+            .take(WATCHED_JOBS)
+            .chain(newest)
+            .flat_map(|seeker| seeker.sites());
         legs.chain(filed).filter(|site| **site != self.site)
     }
 
@@ -271,9 +283,13 @@ impl Home {
     }
 
     /// Has everything looked at that depends on a site which is silent.
-    pub(crate) fn doubt(&mut self, site: &SiteName, turn: &mut Turn) {
-        let seekers =
-            self.seekers.iter().filter(|(_, seeker)| seeker.sites().any(|filed| filed == site));
+    /// The jobs that wait are many, so they are looked at only when the silence reaches a new stage.
+    pub(crate) fn doubt(&mut self, site: &SiteName, is_new_stage: bool, turn: &mut Turn) {
+        let seekers = self
+            .seekers
+            .iter()
+            .take_while(|_| is_new_stage)
+            .filter(|(_, seeker)| seeker.sites().any(|filed| filed == site));
         let numbers: Vec<u64> = seekers.map(|(number, _)| *number).collect();
         numbers.into_iter().for_each(|number| self.seek_at(number, Some(turn.now)));
         self.tries_at(site).into_iter().for_each(|key| self.prompt_at(key, Some(turn.now)));
@@ -303,14 +319,22 @@ impl Home {
                     // A repeat of an offer that was granted must not have its hold withdrawn.
                     let is_granted =
                         |index: usize| self.jobs[&number].tries[index].holds(from, offered);
-                    if !is_refusal && !self.open_tries(number).any(is_granted) {
+                    // After a restart the ticket may be the job's own, and is about to be filed again.
+                    let may_be_own = turn.now < self.started + RESUMING
+                        && self.jobs.get(&number).is_some_and(|job| {
+                            job.is_waiting() && job.submission.at < self.started
+                        });
+                    if !is_refusal && !may_be_own && !self.open_tries(number).any(is_granted) {
                         search::disclaim(from, id, revision, turn);
                     }
                     return;
                 }
-                // An array takes every offer.
+                // An array takes every offer, but compares them for a task that may have failed there.
+                let job = &self.jobs[&number];
+                let is_repeat = job.tasks.next().is_some_and(|task| job.tasks.retries_of(task) > 0)
+                    && self.seekers[&number].search.avoid.as_ref() == Some(from);
                 if let Some(hold) =
-                    offered.filter(|_| !id.is_share && self.jobs[&number].spec().array.is_some())
+                    offered.filter(|_| !id.is_share && job.spec().array.is_some() && !is_repeat)
                 {
                     self.grant(number, vec![(from.clone(), hold)], turn);
                 }
@@ -412,6 +436,8 @@ impl Home {
             self.open.remove(&key);
             self.learn(&spec, &tried);
             self.reweigh(&spec, turn);
+            let has_outputs = !spec.launch.outputs.is_empty() && tried.started_at().is_some();
+            turn.step.notes.extend(has_outputs.then(|| Note::Finished(self.attempt(key))));
         } else if tried.phase() != phase {
             self.open.entry(key).and_modify(|prompts| prompts.sent = 0);
             self.prompt_at(key, Some(turn.now));
@@ -427,7 +453,7 @@ impl Home {
         else {
             return;
         };
-        if job.is_waiting() {
+        if job.wanted() > 0 {
             return self.seek_at(number, Some(turn.now));
         }
         self.alike.remove(&(predict::kind(&job.spec().ask), number));
@@ -456,9 +482,14 @@ impl Home {
         }
     }
 
-    /// A batch should take half its window, and no more than its share of the array.
+    /// A batch should take half its window, and no more than its share of the array. A task
+    /// may change its inputs, so one with inputs runs alone.
     fn batch_size(job: &Job) -> u32 {
-        let tasks = job.spec().array.filter(|_| job.spec().ask.machines() == 1).unwrap_or(1);
+        let tasks = job
+            .spec()
+            .array
+            .filter(|_| job.spec().ask.machines() == 1 && job.spec().launch.inputs.is_none())
+            .unwrap_or(1);
         let quick =
             job.tasks.mean_time().map_or(1.0, |mean| BATCH_WINDOW.div_duration_f64(mean) / 2.0);
         (quick as u32).min(tasks.div_ceil(job.open + 1)).clamp(1, MAX_BATCH)
@@ -497,7 +528,7 @@ impl Home {
         };
         let Seeker { search, whole, spanning, due, .. } = &mut **seeker;
         *due = None;
-        if !job.is_waiting() {
+        if job.wanted() == 0 {
             return;
         }
         let compare_until = match whole.choose(search, turn) {
@@ -511,8 +542,8 @@ impl Home {
         }
         let next = [
             compare_until,
-            whole.advance(search, job.tasks.waiting, turn),
-            spanning.advance(search, whole.is_firm(), turn),
+            whole.advance(search, job.wanted(), turn),
+            spanning.advance(search, whole.is_firm(turn), turn),
         ];
         self.seek_at(number, next.into_iter().flatten().min());
     }

@@ -1,7 +1,7 @@
 //! What a site keeps on disk: its own jobs and their attempts, and others' tickets and runs.
 
-use crate::{Run, Time, Try, home::Submission, provider::Filed};
-use gridlore_model::job::{Attempt, JobId};
+use crate::{Run, TicketId, Time, Try, home::Submission, provider::Filed};
+use gridlore_model::job::Attempt;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -18,7 +18,7 @@ pub enum Record {
 pub enum Key {
     Submission(u64),
     Try(u64, u32),
-    Ticket(JobId),
+    Ticket(TicketId),
     Run(Attempt),
 }
 
@@ -37,7 +37,7 @@ impl Change {
         let key = match &record {
             Record::Submission(submission) => Key::Submission(submission.number),
             Record::Try(tried) => Key::Try(tried.job, tried.number),
-            Record::Ticket(filed) => Key::Ticket(filed.ticket.id.job.clone()),
+            Record::Ticket(filed) => Key::Ticket(filed.ticket.id.clone()),
             Record::Run(run) => Key::Run(run.attempt.clone()),
         };
         (key, Some(record))
@@ -65,7 +65,9 @@ impl fmt::Display for Key {
         match self {
             Self::Submission(job) => write!(f, "job {job:012}"),
             Self::Try(job, number) => write!(f, "job {job:012}.{number:08}"),
-            Self::Ticket(job) => write!(f, "ticket {job}"),
+            Self::Ticket(TicketId { job, is_share }) => {
+                write!(f, "{} {job}", if *is_share { "share" } else { "ticket" })
+            }
             Self::Run(attempt) => write!(f, "run {attempt}"),
         }
     }

@@ -19,15 +19,17 @@ pub use home::{
     Waiting,
 };
 pub use journal::{Change, Key, Record};
-pub use protocol::{Host, Message, Placement, TicketId, Unit};
-pub use provider::{Forecast, Inventory, Load, Policy, Provider, Queueing, Run, Vacancy};
+pub use protocol::{Host, Message, Placement, Serial, TicketId, Unit};
+pub use provider::{
+    Forecast, Inventory, Load, LocalTerms, PilotJob, PilotNews, Policy, Provider, Queueing, Run,
+    Vacancy,
+};
 
 use gridlore_model::{
-    SiteName,
+    SiteName, UserName,
     job::{Attempt, Ending, JobId},
 };
 use links::Links;
-use protocol::Serial;
 use std::{sync::Arc, time::Duration};
 
 /// A moment on this site's own clock, which never goes back. It is never sent to another site.
@@ -46,8 +48,21 @@ pub enum Event {
     /// An attempt and all its processes are gone: how each task that it began ended, and since when.
     Ended(Attempt, Vec<Ending>, Duration),
     Inventory(Inventory),
+    /// From the site's batch system: news of a pilot, and what all its jobs have of each machine.
+    Pilot(Serial, PilotNews),
+    Occupancy(Vec<Placement>),
     /// Another site has restarted, so what it has not answered is worth saying again at once.
     Restarted(SiteName),
+}
+
+/// Something that the rest of the peer may want to know.
+#[derive(Debug)]
+pub enum Note {
+    Refused(JobId, UserName, String),
+    /// An attempt has ended at this site.
+    Ended(Box<Run>),
+    /// An attempt of one of this site's own jobs has ended, and has outputs to bring home.
+    Finished(Attempt),
 }
 
 #[derive(Debug, Default)]
@@ -56,6 +71,7 @@ pub struct Step {
     pub messages: Vec<(SiteName, Message)>,
     pub start: Vec<Run>,
     pub stop: Vec<Run>,
+    pub notes: Vec<Note>,
 }
 
 /// What both roles of a site need while they handle one event.
@@ -170,6 +186,8 @@ impl Scheduler {
             Event::Closed(attempt, early) => provider.close(&attempt, early, turn),
             Event::Ended(attempt, endings, ago) => provider.end(&attempt, endings, ago, turn),
             Event::Inventory(inventory) => provider.set_inventory(inventory, turn),
+            Event::Pilot(pilot, news) => provider.hear_of_pilot(pilot, news, turn),
+            Event::Occupancy(used) => provider.occupy(now, &used),
             Event::Restarted(site) => home.hurry(&site, true, turn),
         }
     }
@@ -184,9 +202,11 @@ impl Scheduler {
                 turn.links.beat(now, partners.collect());
                 home.beat(&mut turn);
             }
-            for site in turn.links.ping(now, &mut turn.step.messages) {
-                home.doubt(&site, &mut turn);
-                provider.reconsider();
+            for (site, is_new_stage) in turn.links.ping(now, &mut turn.step.messages) {
+                home.doubt(&site, is_new_stage, &mut turn);
+                if is_new_stage {
+                    provider.reconsider();
+                }
             }
             let due = [home.advance(&mut turn), provider.advance(&mut turn)];
             let mut own = std::mem::take(&mut self.own_messages);

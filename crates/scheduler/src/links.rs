@@ -9,6 +9,8 @@ use std::{
 
 /// A site that has owed an answer for this long is not counted on.
 pub const SILENT: Duration = Duration::from_secs(3);
+/// The lengths of silence at which tickets are passed over, and reservations moved.
+const STAGES: [Duration; 2] = [SILENT, Duration::from_secs(30)];
 const FIRST_PING: Duration = Duration::from_secs(1);
 
 struct Debt {
@@ -16,6 +18,8 @@ struct Debt {
     ping_at: Time,
     /// Whether it has already let something lapse.
     is_overdue: bool,
+    /// How many of [`STAGES`] its silence has reached.
+    stage: usize,
 }
 
 pub struct Links {
@@ -34,6 +38,7 @@ impl Links {
             since: now,
             ping_at: now,
             is_overdue: false,
+            stage: 0,
         })
     }
 
@@ -70,16 +75,22 @@ impl Links {
         self.beat_at = None;
     }
 
-    /// Sends the pings that are due, and returns those of their sites that are silent.
-    pub fn ping(&mut self, now: Time, messages: &mut Vec<(SiteName, Message)>) -> Vec<SiteName> {
+    /// Sends the pings that are due, and returns those of their sites that are silent, each with
+    /// whether its silence has reached a new stage.
+    pub fn ping(
+        &mut self,
+        now: Time,
+        messages: &mut Vec<(SiteName, Message)>,
+    ) -> Vec<(SiteName, bool)> {
         let mut silent = Vec::new();
         for (site, debt) in self.debts.iter_mut().filter(|(_, debt)| debt.ping_at <= now) {
             let silence = now.saturating_sub(debt.since);
             // Time in which this site slept or was frozen says nothing of the other.
             if now - debt.ping_at > HEARTBEAT {
-                debt.since = now;
+                (debt.since, debt.stage) = (now, 0);
             } else if silence >= SILENT {
-                silent.push(site.clone());
+                let stage = STAGES.partition_point(|stage| *stage <= silence);
+                silent.push((site.clone(), std::mem::replace(&mut debt.stage, stage) < stage));
             }
             debt.ping_at = now + (silence / 2).clamp(FIRST_PING, HEARTBEAT / 2);
             messages.push((site.clone(), Message::Ping));

@@ -45,7 +45,7 @@ impl Placement {
 }
 
 /// A site can have a ticket for a whole job, and another for its share of the job if that spans.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TicketId {
     pub job: JobId,
     pub is_share: bool,
@@ -78,7 +78,8 @@ pub enum Terms {
 }
 
 impl Terms {
-    /// Sites journal the other tickets, so those are renewed only to outlast a lost journal.
+    /// A share may hold others back, so it must not outlast its home for long. The other tickets
+    /// are renewed only in case a journal was lost.
     pub fn renewal(self) -> Duration {
         Duration::from_secs(if matches!(self, Self::Share { .. }) { 60 } else { 12 * 3600 })
     }
@@ -102,6 +103,8 @@ pub struct Outlook {
     pub backlog: Duration,
     /// The highest stamp that the site has seen.
     pub stamp: u64,
+    /// The job's own firm share there, with its stamp. From these a home that has restarted resumes.
+    pub share: Option<(u64, Arc<Ask>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

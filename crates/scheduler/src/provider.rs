@@ -1,7 +1,9 @@
 //! This site as a place where jobs run: its queue of tickets, its holds and its attempts.
 
+mod admission;
 mod backfill;
 mod calendar;
+mod delegated;
 mod inventory;
 mod machines;
 mod outlook;
@@ -9,18 +11,20 @@ mod queue;
 mod runs;
 
 pub(crate) use backfill::MAX_OFFERS;
-pub use inventory::{Inventory, Policy, Queueing};
+pub use delegated::{PilotJob, PilotNews};
+pub use inventory::{Inventory, LocalTerms, Policy, Queueing};
 pub use outlook::{Forecast, Load, Vacancy};
 pub use queue::Filed;
 pub use runs::Run;
 
 use crate::{
-    Time, Turn,
-    protocol::{ToHome, ToSite},
+    Placement, Time, Turn,
+    protocol::{Serial, ToHome, ToSite},
 };
+use delegated::Delegated;
 use gridlore_model::{
     SiteName,
-    job::{Attempt, Ending},
+    job::{Attempt, DEFAULT_TIME_LIMIT, Ending},
 };
 use machines::Machines;
 use queue::Queue;
@@ -30,7 +34,9 @@ use std::time::Duration;
 pub struct Provider {
     site: SiteName,
     machines: Machines,
+    /// One of these two is empty.
     queue: Queue,
+    delegated: Delegated,
     runs: Runs,
     /// The journal's tickets, until there is an inventory to judge them by.
     restored: Vec<Filed>,
@@ -38,8 +44,15 @@ pub struct Provider {
 
 impl Provider {
     pub(crate) fn new(site: SiteName, now: Time, restored: Vec<Filed>, runs: Vec<Run>) -> Self {
-        let (queue, runs) = (Queue::new(site.clone()), Runs::new(now, runs));
-        Self { site, machines: Machines::default(), queue, runs, restored }
+        let (queue, runs) = (Queue::new(site.clone()), Runs::new(site.clone(), now, runs));
+        Self {
+            delegated: Delegated::new(site.clone()),
+            site,
+            machines: Machines::default(),
+            queue,
+            runs,
+            restored,
+        }
     }
 
     /// The attempts that hold room here.
@@ -47,12 +60,42 @@ impl Provider {
         self.runs.all().filter(|run| run.ended.is_none())
     }
 
+    fn queued(&self) -> usize {
+        self.queue.entries.len() + self.delegated.len()
+    }
+
+    fn is_delegated(&self) -> bool {
+        self.machines.inventory.terms.delegated.is_some()
+    }
+
+    /// The jobs that the batch system should have: each one's name, and whether it has been granted.
+    pub fn pilots(&self) -> impl Iterator<Item = (Serial, bool)> {
+        let granted = self.running().filter_map(|run| Some((run.pilot?, true)));
+        self.delegated.pilots().map(|pilot| (pilot, false)).chain(granted)
+    }
+
+    pub fn pilot_job(&self, pilot: Serial) -> Option<PilotJob> {
+        self.delegated.job(pilot, &self.machines)
+    }
+
+    pub(crate) fn hear_of_pilot(&mut self, pilot: Serial, news: PilotNews, turn: &mut Turn) {
+        self.delegated.hear(pilot, news, &self.machines, turn);
+    }
+
+    pub(crate) fn occupy(&mut self, now: Time, used: &[Placement]) {
+        self.machines.occupy(now, now + DEFAULT_TIME_LIMIT, used);
+    }
+
     pub(crate) fn is_busy(&self) -> bool {
-        !self.queue.entries.is_empty()
+        self.queued() > 0
     }
 
     pub(crate) fn partners(&self) -> impl Iterator<Item = &SiteName> {
-        self.queue.homes().filter(|home| **home != self.site)
+        self.queue
+            .budget
+            .homes()
+            .chain(self.delegated.budget.homes())
+            .filter(|home| **home != self.site)
     }
 
     /// Has the whole queue looked at again.
@@ -64,15 +107,24 @@ impl Provider {
     pub(crate) fn set_inventory(&mut self, inventory: Inventory, turn: &mut Turn) {
         self.machines = Machines::new(inventory);
         self.runs.rebook(turn.now, &mut self.machines);
-        self.queue.refile(std::mem::take(&mut self.restored), &mut self.machines, turn);
+        self.runs.evict(&mut self.machines, turn);
+        match (self.is_delegated(), std::mem::take(&mut self.restored)) {
+            (true, restored) => self.delegated.refile(restored, &mut self.machines, turn),
+            (false, restored) => self.queue.refile(restored, &mut self.machines, turn),
+        }
     }
 
     pub(crate) fn receive(&mut self, from: &SiteName, message: ToSite, turn: &mut Turn) {
         if message.job().home != *from {
             return;
         }
-        let Self { machines, queue, runs, .. } = self;
+        let (is_delegated, Self { machines, queue, delegated, runs, .. }) =
+            (self.is_delegated(), &mut *self);
         match message {
+            ToSite::Ticket(ticket) if is_delegated => delegated.file(ticket, machines, turn),
+            ToSite::Withdraw(id, revision) if is_delegated => {
+                delegated.withdraw(&id, revision, turn)
+            }
             ToSite::Ticket(ticket) => queue.file(ticket, machines, turn),
             ToSite::Withdraw(id, revision) => queue.withdraw(&id, revision, machines, turn),
             ToSite::Inquire { job, question, ask, weight, unit, most } => {
@@ -81,16 +133,13 @@ impl Provider {
             }
             ToSite::Grant { attempt, hold, launch, tasks } => {
                 if !runs.knows(&attempt)
-                    && let Some(granted) = queue.grant(&attempt.job, hold, machines, turn)
+                    && let Some(granted) = if is_delegated {
+                        delegated.grant(&attempt.job, hold, turn)
+                    } else {
+                        queue.grant(&attempt.job, hold, machines, turn)
+                    }
                 {
-                    runs.begin(
-                        &self.site,
-                        attempt.clone(),
-                        granted,
-                        (launch, tasks),
-                        machines,
-                        turn,
-                    );
+                    runs.begin(attempt.clone(), granted, (launch, tasks), turn);
                 }
                 runs.report(attempt, turn);
             }
@@ -101,6 +150,7 @@ impl Provider {
             ToSite::Poll { attempt, hold, stop } => {
                 // The answer may be that it never starts, so a late grant must find no hold.
                 queue.drop_hold(&attempt.job, hold, machines, turn.now);
+                delegated.drop_hold(&attempt.job, hold);
                 queue.needs_pass |= stop && runs.stop(&attempt, machines, turn);
                 runs.report(attempt, turn);
             }
@@ -127,7 +177,10 @@ impl Provider {
 
     pub(crate) fn advance(&mut self, turn: &mut Turn) -> Option<Time> {
         self.queue.needs_pass |= self.runs.advance(&mut self.machines, turn);
-        let due = self.queue.advance(&mut self.machines, turn);
+        let due = match self.machines.inventory.terms.delegated {
+            Some(most) => self.delegated.advance(most, &self.machines, turn),
+            None => self.queue.advance(&mut self.machines, turn),
+        };
         due.into_iter().chain(self.runs.next()).min()
     }
 }

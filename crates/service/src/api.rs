@@ -27,6 +27,7 @@ pub trait Call: Into<Request> {
 macro_rules! calls {
     ($($request:ident => $reply:ty,)*) => {
         #[derive(Serialize, Deserialize)]
+        #[expect(clippy::large_enum_variant, reason = "a connection has one at a time")]
         pub enum Request { $($request($request),)* }
 
         $(impl Call for $request { type Reply = $reply; }
@@ -388,6 +389,7 @@ pub struct Tasks {
     pub running: u32,
     pub succeeded: u32,
     pub failed: u32,
+    pub lost: u32,
     pub cancelled: u32,
 }
 
@@ -404,6 +406,10 @@ pub struct JobStatus {
     /// The retries that it has used, and those that each task may.
     pub retries: [u32; 2],
     pub tasks: Option<Tasks>,
+    /// Of an array, the first and last of each range of tasks that failed or were lost.
+    pub failures: Vec<(u32, u32)>,
+    /// Of a task, how many shared its batch, whose times it has.
+    pub batch: u32,
     /// Where its last attempt is, or for an array its latest tasks.
     pub sites: Vec<SiteName>,
     /// Of its last attempt, in order. An array has none.

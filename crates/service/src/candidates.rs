@@ -5,6 +5,8 @@ use gridlore_discovery::{Coverage, Found, Trace};
 use gridlore_model::{
     Expr, Matcher, Shape, SiteName, Truth, UserName,
     fit::{Fit, Ranker},
+    job::{Ask, Demand},
+    policy::JobPolicy,
 };
 use gridlore_scheduler::{Candidate, Candidates, Event, Spec};
 use smol_str::SmolStr;
@@ -33,6 +35,10 @@ pub struct Usable<'a> {
     pub closed: BTreeSet<SiteName>,
     /// Those whose matching machines are only described, and run no jobs.
     pub described: BTreeSet<SiteName>,
+    /// Those that would take the job but for a limit of theirs, or because they run no containers.
+    pub limited: BTreeMap<SiteName, JobPolicy>,
+    /// On how many machines each site lets one job have these resources.
+    most: BTreeMap<&'a SiteName, u32>,
     pub total: u64,
 }
 
@@ -64,6 +70,25 @@ impl<'a> Usable<'a> {
         Ok(this)
     }
 
+    /// Leaves out the sites whose limits a job passes. A job that may be divided needs one machine's worth of each.
+    fn within_limits(mut self, found: &Found, spec: &Spec, demand: &Demand) -> Self {
+        let is_divisible = spec.span.is_some() || spec.bounds.is_some();
+        let machines = if is_divisible { 1 } else { demand.machines };
+        let least =
+            Ask { demands: vec![Demand { machines, ..demand.clone() }], ..(*spec.ask).clone() };
+        self.willing.retain(|site, _| {
+            let Some(policy) = found.view.site(site).map(|record| &record.policy) else {
+                return false;
+            };
+            let is_within = policy.limits.excess(&least).is_none()
+                && (spec.launch.image.is_none() || policy.runs_images);
+            self.most.insert(site, policy.limits.machines_with(demand.resources));
+            self.limited.extend((!is_within).then(|| ((*site).clone(), policy.clone())));
+            is_within
+        });
+        self
+    }
+
     pub fn candidates(&self, filter: &Expr) -> Vec<Candidate> {
         let ranker = Ranker::new(filter);
         let best = |shapes: &[(&Shape, _)]| shapes.iter().map(|(shape, _)| ranker.fit(shape)).min();
@@ -73,7 +98,11 @@ impl<'a> Usable<'a> {
         let candidate = |((site, shapes), fit): ((&&SiteName, &Runners), &Option<Fit>)| Candidate {
             site: (*site).clone(),
             tier: fit.map_or(0, |fit| tiers[&fit.tier()]),
-            units: shapes.iter().map(|(_, names)| names.len() as u32).sum(),
+            units: shapes
+                .iter()
+                .map(|(_, names)| names.len() as u32)
+                .sum::<u32>()
+                .min(*self.most.get(site).unwrap_or(&u32::MAX)),
             cores: shapes
                 .iter()
                 .map(|(shape, names)| u64::from(shape.cores.unwrap_or(1)) * names.len() as u64)
@@ -91,6 +120,7 @@ pub struct Prospects {
     pub coverage: Coverage,
     /// The first demand for which no machine could be used, and the sites that only seem to have one.
     pub unmet: Option<(usize, BTreeSet<SiteName>, BTreeSet<SiteName>)>,
+    pub limited: BTreeMap<SiteName, JobPolicy>,
     /// Why a request for groups cannot be met by the machines that can be used.
     pub obstacle: Option<gridlore_discovery::groups::Obstacle>,
 }
@@ -105,13 +135,14 @@ impl Peer {
             prospects.coverage.absent.clone_from(&answer.coverage.absent);
             found.push(answer);
         }
-        let usable = found
-            .iter()
-            .zip(demands)
-            .map(|(found, demand)| Usable::of(found, &demand.filter, &spec.ask.user));
+        let usable = found.iter().zip(demands).map(|(found, demand)| {
+            Ok(Usable::of(found, &demand.filter, &spec.ask.user)?
+                .within_limits(found, spec, demand))
+        });
         let mut usable: Vec<Usable> = usable.collect::<Result<_>>()?;
         if let Some(unmet) = usable.iter().position(|usable| usable.willing.is_empty()) {
-            let Usable { closed, described, .. } = usable.swap_remove(unmet);
+            let Usable { closed, described, limited, .. } = usable.swap_remove(unmet);
+            prospects.limited = limited;
             prospects.unmet = Some((unmet, closed, described));
         } else if let Some(bounds) = &spec.bounds {
             self.lay_out(&spec.ask, bounds, &usable, &mut prospects).await;
@@ -134,7 +165,16 @@ impl Peer {
         let mut alike: HashMap<_, (&Spec, Vec<u64>)> = HashMap::new();
         for (number, spec) in &jobs {
             // Layouts carry a job's whole ask, so each request for groups is looked up alone.
-            let key = (&spec.ask.user, &spec.ask.demands, spec.bounds.is_some().then_some(number));
+            let (ask, launch) = (&spec.ask, &spec.launch);
+            let key = (
+                &ask.user,
+                &ask.demands,
+                ask.limit,
+                spec.span.is_some(),
+                launch.image.is_some(),
+                &launch.inputs,
+                spec.bounds.is_some().then_some(number),
+            );
             alike.entry(key).or_insert((spec, Vec::new())).1.push(*number);
         }
         for (spec, numbers) in alike.into_values() {

@@ -11,10 +11,10 @@ use gridlore_formats::{MAX_SOURCE_BYTES, Source, host};
 use gridlore_knowledge::{KnowledgeBase, Ontologies, Ontology, sparql::Fingerprints};
 use gridlore_model::{
     SiteName,
-    policy::{JobPolicy, Runners},
+    policy::JobPolicy,
     text::{did_you_mean, some_of},
 };
-use gridlore_scheduler::{Event, Inventory};
+use gridlore_scheduler::Inventory;
 use serde_bytes::ByteBuf;
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -276,19 +276,8 @@ impl Peer {
     }
 
     async fn publish(&self, content: &Content, prepared: Prepared) {
-        let queueing = self.settings.borrow().scheduler.resolved();
-        let inventory =
-            Inventory { shapes: content.shapes.clone(), policy: content.policy.clone(), queueing };
-        self.outline.send_modify(|outline| outline.inventory = inventory.clone());
-        self.scheduling.handle(Event::Inventory(inventory)).await;
+        self.update_inventory(content).await;
         self.discovery.publish(prepared).await;
-    }
-
-    fn policy(&self) -> JobPolicy {
-        let jobs = &self.settings.borrow().jobs;
-        let runners = if jobs.stand_in { Runners::All } else { Runners::Host(host::name().into()) };
-        let can_host = jobs.stand_in || self.executor.confinement().is_ok();
-        JobPolicy { guests: if can_host { jobs.guests.clone() } else { Vec::new() }, runners }
     }
 
     pub(crate) async fn publish_policy(self: &Arc<Self>) -> Result<()> {

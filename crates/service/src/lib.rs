@@ -1,6 +1,7 @@
 //! A site and its running peer, behind one typed API. Every interface is a thin layer over [`api`].
 
 pub mod api;
+mod autonomy;
 mod candidates;
 mod client;
 mod control;

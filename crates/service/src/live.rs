@@ -65,6 +65,7 @@ fn implied(filter: &Expr) -> Resources {
         cores: of(Some(gl::CORES)).map(|cores| cores.try_into().unwrap_or(u32::MAX)),
         memory: of(Some(gl::MEMORY)),
         gpus: of(None).map_or(needs_gpus(filter).into(), |gpus| gpus as u32),
+        exclusive: false,
     }
 }
 
@@ -119,15 +120,20 @@ impl Peer {
             return Some((None, format!("it is queued at {sites}, which cannot be reached now")));
         }
         let forecasts = answered.iter().filter_map(|(site, reply)| match reply {
-            Some(Reply::Forecast(forecast)) => {
-                Some((forecast.starts_in.min(MAX_TIME_LIMIT * 100), site, &forecast.reason))
-            }
+            Some(Reply::Forecast(forecast)) => Some((
+                forecast.starts_in.map_or(Duration::MAX, |wait| wait.min(MAX_TIME_LIMIT * 100)),
+                site,
+                &forecast.reason,
+            )),
             _ => None,
         });
         let (wait, site, reason) = if is_share { forecasts.max() } else { forecasts.min() }?;
         let spans = is_share
             .then(|| format!("it spans {}; ", some_of(answered.iter().map(|(site, _)| site), 5)));
-        Some((Some(wait), format!("{}at {site}, {reason}", spans.unwrap_or_default())))
+        Some((
+            (wait < Duration::MAX).then_some(wait),
+            format!("{}at {site}, {reason}", spans.unwrap_or_default()),
+        ))
     }
 
     pub(crate) async fn find_free(
@@ -144,6 +150,7 @@ impl Peer {
             cores: resources.cores.or(least.cores),
             memory: resources.memory.or(least.memory),
             gpus: if resources.gpus > 0 { resources.gpus } else { least.gpus },
+            ..resources
         };
         let found = self.discovery.find(&filter, trace).await;
         let (usable, ranker) = (Usable::of(&found, &filter, &user)?, Ranker::new(&filter));

@@ -25,12 +25,10 @@ impl Peer {
         let sets_threads = launch.environment.iter().any(|(name, _)| name == "OMP_NUM_THREADS");
         let rank = |placement: &Placement| {
             let (gpus, visible) = self.gpus_of(placement, jobs.stand_in);
+            let number = numbers.get(placement.machine.as_str()).unwrap_or(&0);
             let own = [
                 ("GRIDLORE_MACHINE", placement.machine.to_string()),
-                (
-                    "GRIDLORE_RANK",
-                    numbers.get(placement.machine.as_str()).unwrap_or(&0).to_string(),
-                ),
+                ("GRIDLORE_RANK", number.to_string()),
                 ("GRIDLORE_GROUP", placement.group.to_string()),
                 ("GRIDLORE_CORES", placement.cores.to_string()),
                 ("CUDA_VISIBLE_DEVICES", visible),
@@ -40,6 +38,9 @@ impl Peer {
             let devices: BTreeSet<_> = gpus.iter().flat_map(|gpu| gpu.devices.clone()).collect();
             Rank {
                 environment: variables(own).chain(threads.filter(|_| !sets_threads)).collect(),
+                name: (hosts.len() > 1)
+                    .then(|| format!("rank {number} on {} at {}", placement.machine, self.name())),
+                cores: placement.cores,
                 memory: placement.memory,
                 devices: devices.into_iter().collect(),
             }
@@ -69,6 +70,7 @@ impl Peer {
             ranks: placements.iter().map(rank).collect(),
             tasks: run.tasks.clone(),
             limit: ask.limit,
+            is_late: self.scheduling.now() > run.booked_until,
             trusted: jobs.stand_in
                 || (is_local && self.executor.confinement().is_err() && is_own_account()),
             network: is_local || jobs.guest_network || (jobs.stand_in && hosts.len() > 1),

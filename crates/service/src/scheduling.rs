@@ -32,6 +32,8 @@ pub struct Scheduling {
     work: mpsc::Sender<Work>,
     /// Counts changes to this site's own jobs.
     pub changes: watch::Receiver<u64>,
+    /// The scheduler's time when the host booted.
+    epoch: Time,
 }
 
 /// Unlike the monotonic clock, this one counts the time that a host sleeps.
@@ -47,8 +49,8 @@ impl Scheduling {
             journal.all(&RECORDS)?.into_iter().map(|(_, record)| record).collect();
         // Time starts at the wall clock, but never before anything in the journal.
         let start = records.iter().map(Record::time).fold(gridlore_model::wall_clock(), Time::max);
-        let booted = since_boot();
-        let now = move || start + (since_boot() - booted);
+        let epoch = start.saturating_sub(since_boot());
+        let now = move || epoch + since_boot();
 
         let mut scheduler =
             Scheduler::new(site.name().clone(), generation, Some(HEARTBEAT), start, records);
@@ -88,7 +90,11 @@ impl Scheduling {
             .name("scheduler".into())
             .spawn(run)
             .doing("start the scheduler")?;
-        Ok((Self { work, changes }, saved_steps))
+        Ok((Self { work, changes, epoch }, saved_steps))
+    }
+
+    pub fn now(&self) -> Time {
+        self.epoch + since_boot()
     }
 
     /// Runs `work` on the scheduler, and returns once what it changed is on disk.

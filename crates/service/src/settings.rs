@@ -3,7 +3,7 @@
 use crate::{Context, Error, Folder, Result};
 use gridlore_formats::{Problem, Source};
 use gridlore_model::{
-    policy::Guests,
+    policy::{Guests, Limits},
     units::{parse_duration, parse_size},
 };
 use gridlore_scheduler::{Policy, Queueing};
@@ -29,6 +29,15 @@ guests = []
 # guest_network = false
 # Folders that all jobs may read and write.
 # shares = []
+# The most that one job may have here. There is no limit unless one is set.
+# max_time = "48h"
+# max_machines = 16
+# max_cores = 256
+# max_gpus = 8
+# The share of the cores, and of the GPUs, that guests may have together.
+# guest_share = 1.0
+# Whether this site's users go before guests whose jobs have not aged.
+# own_first = false
 
 [scheduler]
 # "adaptive" puts small work first. "easy" and "conservative" serve jobs in order of arrival.
@@ -65,6 +74,16 @@ pub struct Jobs {
     pub guest_network: bool,
     #[serde(deserialize_with = "folders")]
     pub shares: Vec<PathBuf>,
+    pub banned: Vec<Guests>,
+    pub drained: Vec<String>,
+    #[serde(deserialize_with = "time")]
+    max_time: Option<Duration>,
+    max_machines: Option<u32>,
+    max_cores: Option<u32>,
+    max_gpus: Option<u32>,
+    #[serde(deserialize_with = "share")]
+    pub guest_share: Option<f64>,
+    pub own_first: bool,
     /// For testnets: this host runs the jobs of every described machine, and trusts all members.
     pub stand_in: bool,
 }
@@ -74,7 +93,7 @@ pub struct Jobs {
 pub struct Scheduler {
     #[serde(deserialize_with = "policy")]
     policy: Policy,
-    #[serde(deserialize_with = "age")]
+    #[serde(deserialize_with = "time")]
     age: Option<Duration>,
 }
 
@@ -194,18 +213,30 @@ fn policy<'de, D: Deserializer<'de>>(input: D) -> Result<Policy, D::Error> {
     })
 }
 
-fn age<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
-    checked(input, |text: String| {
-        let age = parse_duration(&text).map_err(|error| error.to_string())?;
+fn share<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    checked(input, |share: f64| {
+        (0.0..=1.0)
+            .contains(&share)
+            .then_some(Some(share))
+            .ok_or("a share is from 0 to 1, such as 0.25".into())
+    })
+}
+
+/// So that a bare number is told which unit it lacks.
+fn written(value: &toml::Value) -> String {
+    value.as_str().map_or(value.to_string(), Into::into)
+}
+
+fn time<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    checked(input, |value: toml::Value| {
+        let age = parse_duration(&written(&value)).map_err(|error| error.to_string())?;
         Ok(Some(age.min(gridlore_model::job::MAX_TIME_LIMIT)))
     })
 }
 
 fn size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     checked(input, |value: toml::Value| {
-        parse_size(&value.as_str().map_or(value.to_string(), Into::into))
-            .map(Some)
-            .map_err(|error| error.to_string())
+        parse_size(&written(&value)).map(Some).map_err(|error| error.to_string())
     })
 }
 
@@ -216,6 +247,17 @@ fn loopback<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D
             Err("HTTP has no TLS, so it listens only on loopback, such as 127.0.0.1:7469".into())
         }
     })
+}
+
+impl Jobs {
+    pub fn limits(&self) -> Limits {
+        Limits {
+            time: self.max_time,
+            machines: self.max_machines,
+            cores: self.max_cores,
+            gpus: self.max_gpus,
+        }
+    }
 }
 
 impl Scheduler {

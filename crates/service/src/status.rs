@@ -46,7 +46,7 @@ pub fn has_ended(job: &Job, task: Option<u32>) -> bool {
 fn tasks(job: &Job) -> Option<Tasks> {
     let (total, counts) = (job.spec().array?, &job.tasks);
     let (queued, succeeded, failed) =
-        (counts.waiting, counts.succeeded, counts.failed - counts.cancelled);
+        (counts.waiting, counts.succeeded, counts.failed - counts.cancelled - counts.lost);
     let running = total - queued - succeeded - counts.failed;
     let never_run = if job.submission.cancelled.is_some() { queued } else { 0 };
     Some(Tasks {
@@ -55,6 +55,7 @@ fn tasks(job: &Job) -> Option<Tasks> {
         running,
         succeeded,
         failed,
+        lost: counts.lost,
         cancelled: never_run + counts.cancelled,
     })
 }
@@ -87,17 +88,23 @@ fn status(
     } else {
         last.and_then(Try::started_at)
     };
-    let waiting = if ended.is_none() {
+    let is_behind = task.is_some() && is_between_attempts && job.tasks.next() != task;
+    let waiting = if ended.is_none() && !is_behind {
         scheduler.waiting(now, job.submission.number)
     } else {
         Waiting::default()
     };
     let reason = match (&ended, tasks, &job.tasks.first_failure) {
-        (Some((_, ending)), Some(Tasks { total, failed: failed @ 1.., .. }), Some((first, _)))
+        (Some((_, ending)), Some(Tasks { total, failed, lost, .. }), Some((first, _)))
             if *ending != Ending::Cancelled =>
         {
+            let how = match (failed, lost) {
+                (_, 0) => "failed",
+                (0, _) => "were lost",
+                _ => "failed or were lost",
+            };
             ending.reason().map(|reason| {
-                format!("{failed} of {total} tasks failed; the first was {first}: {reason}")
+                format!("{} of {total} tasks {how}; the first was {first}: {reason}", failed + lost)
             })
         }
         (Some((_, ending)), ..) => ending.reason(),
@@ -126,6 +133,14 @@ fn status(
             spec.retries,
         ],
         tasks,
+        failures: job
+            .tasks
+            .failures
+            .iter()
+            .filter(|_| tasks.is_some())
+            .map(|(first, last)| (*first, *last))
+            .collect(),
+        batch: last.map_or(1, |tried| tried.endings().len().max(1) as u32),
         sites,
         ranks,
         submitted: origin.instant(job.submission.at),

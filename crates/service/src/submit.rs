@@ -8,18 +8,19 @@ use crate::{
 };
 use gridlore_discovery::{Trace, groups::Needs};
 use gridlore_model::{
-    Expr, PartKind, Test, UserName, codec,
+    Expr, PartKind, SiteName, Test, UserName, codec,
     explain::Clause,
     job::{
         Ask, Demand, MAX_ARRAY, MAX_LAUNCH_BYTES, MAX_MACHINES, MAX_RETRIES, MAX_TIME_LIMIT,
         Resources,
     },
+    policy::JobPolicy,
     request::Request,
     text::{counted, printable, some_of},
     units::format_duration,
 };
 use gridlore_scheduler::{Candidates, MAX_SPANNED_SITES, Span, Spec, Unit};
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 fn check(Submit { launch, limit, array, retries, begin, .. }: &Submit) -> Result<(), String> {
     let variables = launch.environment.iter().flat_map(|(name, value)| [name, value]);
@@ -77,6 +78,31 @@ fn shortfall(spec: &Spec, Candidates { sites, .. }: &Candidates) -> Option<Strin
         (None, true) => Some(format!("{at_one}; --span-sites lets it use several sites")),
         (_, false) => {
             Some(format!("it needs {needed} machines, and the most on offer is {together}"))
+        }
+    }
+}
+
+/// Names the limit of the most generous site that has fitting machines.
+fn beyond_limits(spec: &Spec, sites: &BTreeMap<SiteName, JobPolicy>) -> String {
+    let able = sites.iter().filter(|(_, policy)| spec.launch.image.is_none() || policy.runs_images);
+    let excesses = able.filter_map(|(site, JobPolicy { limits, .. })| {
+        let (option, most) = limits.excess(&spec.ask)?;
+        let amount = match option {
+            "--time" => limits.time?.as_secs(),
+            "--machines" => limits.machines?.into(),
+            "--gpus" => limits.gpus?.into(),
+            _ => limits.cores?.into(),
+        };
+        Some((option, amount, most, site))
+    });
+    match excesses.max() {
+        Some((option, _, most, site)) => {
+            format!(
+                "{option} asks for more than its sites allow; the most on offer is {most}, at {site}"
+            )
+        }
+        None => {
+            format!("it fits only at {}, where no container can be run", some_of(sites.keys(), 5))
         }
     }
 }
@@ -178,7 +204,7 @@ impl Peer {
         spec: &Spec,
         clauses: &[Vec<Clause>],
         request: Option<Request>,
-        Prospects { candidates, coverage, unmet, obstacle }: Prospects,
+        Prospects { candidates, coverage, unmet, limited, obstacle }: Prospects,
         trace: &mut Trace,
     ) -> Error {
         if let Some(gap) = coverage.gaps.first() {
@@ -193,7 +219,9 @@ impl Peer {
                 let group = Some(&spec.ask.demands[demand].group).filter(|group| !group.is_empty());
                 let group = group.map(|group| format!("for group `{group}`, ")).unwrap_or_default();
                 group
-                    + &if !closed.is_empty() {
+                    + &if !limited.is_empty() {
+                        beyond_limits(spec, &limited)
+                    } else if !closed.is_empty() {
                         kind = ErrorKind::Failed;
                         let sites = some_of(&closed, 5);
                         format!(
@@ -223,8 +251,9 @@ impl Peer {
         };
         let absent = (!coverage.absent.is_empty())
             .then(|| format!(" (absent sites: {})", some_of(&coverage.absent, 5)));
+        // It may fit at a site that is absent.
         Error::new(
-            kind,
+            if absent.is_some() { ErrorKind::Failed } else { kind },
             format!("the job is refused: {}{}", printable(&cause), absent.unwrap_or_default()),
         )
     }

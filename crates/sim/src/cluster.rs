@@ -71,6 +71,8 @@ pub struct Cluster {
     pub random: Rng,
     /// The share of messages that are lost, of those that are repeated, and of those that are late.
     pub faults: f64,
+    /// How long the others take.
+    pub delay: Duration,
     /// For each job and task.
     pub starts: BTreeMap<(JobId, u32), Vec<Start>>,
     /// The first thing that went wrong.
@@ -87,7 +89,7 @@ pub fn spec(
     runs_for: Duration,
     status: i32,
 ) -> Spec {
-    let resources = Resources { cores: Some(cores), memory: None, gpus };
+    let resources = Resources { cores: Some(cores), gpus, ..Resources::default() };
     let ask = Ask {
         user: UserName { account: "user".into(), site: name(0) },
         demands: vec![Demand {
@@ -99,7 +101,7 @@ pub fn spec(
         limit: Duration::from_secs(limit),
     };
     let command = vec![runs_for.as_millis().to_string(), status.to_string()];
-    Spec::plain(ask, Arc::new(Launch { command, environment: Vec::new() }))
+    Spec::plain(ask, Arc::new(Launch { command, ..Launch::default() }))
 }
 
 impl Cluster {
@@ -117,7 +119,7 @@ impl Cluster {
         };
         let (sites, random) = (machines.iter().map(site).collect(), Rng::with_seed(seed));
         let (now, faults, starts, violation, agenda, events) = Default::default();
-        Self { sites, now, random, faults, starts, violation, agenda, events }
+        Self { sites, now, random, faults, delay: DELAY, starts, violation, agenda, events }
     }
 
     /// What a site's own clock shows.
@@ -302,7 +304,7 @@ impl Cluster {
                 let delay = if is_late {
                     Duration::from_millis(self.random.u64(..LONGEST_DELAY_MS))
                 } else {
-                    DELAY
+                    self.delay
                 };
                 self.later(
                     delay,

@@ -20,6 +20,7 @@ pub fn inventory(machines: usize, cores: u32, gpus: u32, queueing: Queueing) -> 
     let names = (0..machines).map(|machine| format!("m{machine}").into()).collect();
     let shape =
         Shape { cores: Some(cores), parts: Vec::from_iter(gpus), names, ..Shape::default() };
-    let policy = JobPolicy { guests: vec![Guests::Everyone], runners: Runners::All };
-    Inventory { shapes: Arc::new(vec![shape]), policy, queueing }
+    let policy =
+        JobPolicy { guests: vec![Guests::Everyone], runners: Runners::All, ..JobPolicy::default() };
+    Inventory { shapes: Arc::new(vec![shape]), policy, queueing, ..Inventory::default() }
 }

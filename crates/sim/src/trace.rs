@@ -93,12 +93,12 @@ impl Workload {
         let (mut homes, mut work) = (std::collections::HashMap::new(), Vec::new());
         for (home, job) in &mut self.jobs {
             *home = *homes.entry(job.partition).or_insert(work.len());
-            work.resize(homes.len(), (0.0, 0));
-            work[*home] =
-                (work[*home].0 + job.run * f64::from(job.width), job.width.max(work[*home].1));
+            work.resize(homes.len(), (0.0, 0, job.partition));
+            work[*home].0 += job.run * f64::from(job.width);
+            work[*home].1 = job.width.max(work[*home].1);
         }
-        let site = |(work, widest): (f64, u32)| Site {
-            name: String::new(),
+        let site = |(work, widest, partition): (f64, u32, i64)| Site {
+            name: format!("partition {partition}"),
             cores: widest.max((work / length / share).round() as u32),
         };
         Self { sites: work.into_iter().map(site).collect(), ..self }

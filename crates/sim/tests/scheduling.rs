@@ -62,7 +62,7 @@ fn forecast(cluster: &Cluster, site: usize, job: &JobId) -> (u64, String) {
     let provider = cluster.sites[site].scheduler.as_ref().unwrap().provider();
     let forecast =
         provider.forecast(cluster.now, &TicketId { job: job.clone(), is_share: false }).unwrap();
-    ((cluster.now + forecast.starts_in).as_secs(), forecast.reason)
+    ((cluster.now + forecast.starts_in.unwrap()).as_secs(), forecast.reason)
 }
 
 #[test]
@@ -185,6 +185,72 @@ fn a_reservation_outlives_restarts_of_its_site_and_its_home() {
     [0, 1].into_iter().for_each(|site| cluster.start(site));
     cluster.run_for(seconds(200));
     assert_eq!([started(cluster, &wide), started(cluster, &small)], [Some(100), Some(110)]);
+}
+
+#[test]
+fn a_firm_job_whose_home_was_away_at_its_turn_is_first_again_when_it_returns() {
+    for (policy, away) in [(Policy::Easy, 15), (Policy::Easy, 80), (Policy::Adaptive, 15)] {
+        let cluster = &mut cluster_with(&[1, 0], Queueing { policy, age: seconds(1) });
+        submit(cluster, 0, job((4, 0), 10));
+        let wide = submit(cluster, 1, job((4, 0), 10));
+        cluster.run_for(seconds(3));
+        (0..200).for_each(|index| drop(submit(cluster, 0, job((1, 0), 7 + index % 5))));
+        assert_eq!(started(cluster, &wide), Some(10));
+        let wide = cluster.submit(1, job((4, 0), 10)).unwrap();
+        cluster.run_for(seconds(3));
+        (0..400).for_each(|index| drop(cluster.submit(0, job((1, 0), 7 + index % 5))));
+        // Its home is gone from before its turn until some time after.
+        let forecast = |cluster: &Cluster| forecast(cluster, 0, &wide).1;
+        while forecast(cluster).contains("behind") {
+            cluster.run_for(Duration::from_millis(200));
+        }
+        cluster.crash(1);
+        cluster.run_for(seconds(away));
+        let back = cluster.now.as_secs();
+        cluster.start(1);
+        cluster.run_for(seconds(600));
+        assert!(
+            started(cluster, &wide).is_some_and(|second| second <= back + 20),
+            "{policy:?} {back} {:?}",
+            starts(cluster, &wide)
+        );
+    }
+}
+
+#[test]
+fn the_reservation_of_a_job_that_spans_outlives_restarts() {
+    for restarted in [0, 2] {
+        let cluster =
+            &mut cluster_with(&[1, 1, 0], Queueing { age: seconds(1), ..Queueing::default() });
+        submit(cluster, 1, job((4, 0), 100));
+        let wide = submit(cluster, 2, Spec { launch: job((4, 0), 10).launch, ..spanning(2, 3600) });
+        cluster.run_for(seconds(10));
+        let small = submit(cluster, 0, job((1, 0), 200));
+        cluster.start(restarted);
+        cluster.run_for(seconds(200));
+        assert_eq!([started(cluster, &wide), started(cluster, &small)], [Some(100), Some(110)]);
+    }
+}
+
+#[test]
+fn a_firm_place_at_a_site_that_has_died_does_not_keep_a_job_from_ageing_elsewhere() {
+    let cluster = &mut Cluster::new(0, &[1, 1, 0]);
+    (cluster.sites[0].queueing.policy, cluster.sites[1].queueing.age) = (Policy::Easy, seconds(2));
+    (0..3).for_each(|site| cluster.start(site));
+    (0..2).for_each(|site| drop(submit(cluster, site, job((4, 0), 500))));
+    let job = submit(cluster, 2, job((4, 0), 10));
+    cluster.crash(0);
+    cluster.run_for(seconds(60));
+    assert!(forecast(cluster, 1, &job).1.starts_with("m0 is reserved for it"));
+}
+
+#[test]
+fn a_job_starts_even_if_a_round_trip_takes_longer_than_a_hold() {
+    let cluster = &mut cluster(&[1, 0]);
+    cluster.delay = seconds(3);
+    let job = submit(cluster, 1, job((1, 0), 10));
+    cluster.run_for(seconds(120));
+    assert_eq!(ending(cluster, &job), Some(Ending::SUCCESS));
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub struct Needs {
 impl Needs {
     pub fn resolved(self) -> (Resources, Duration) {
         let Self { cores, memory, gpus, time } = self;
-        (Resources { cores, memory, gpus }, time.unwrap_or(DEFAULT_TIME_LIMIT))
+        (Resources { cores, memory, gpus, exclusive: false }, time.unwrap_or(DEFAULT_TIME_LIMIT))
     }
 }
 
@@ -48,7 +48,7 @@ pub struct Job {
     #[command(flatten)]
     pub needs: Needs,
     /// Run the command N times, with GRIDLORE_INDEX from 0
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_ARRAY)))]
+    #[arg(long, value_name = "N", value_parser = tasks)]
     pub array: Option<u32>,
     /// Run it again up to N times if it fails or is lost
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = value_parser!(u32).range(..=i64::from(MAX_RETRIES)))]
@@ -87,6 +87,7 @@ fn begin(text: &str, now: &ZonedDateTime) -> Result<Duration, String> {
             text.parse::<Timestamp>().ok().or_else(|| here(text.parse().ok()?))
         }
         _ if text.contains(':') => padded.parse().ok().and_then(next),
+        _ if !text.starts_with(|first: char| first.is_ascii_digit()) => None,
         _ => now
             .timestamp()
             .checked_add(parse_duration(&text).map_err(|error| format!("{error}; {FORMS}"))?)
@@ -98,6 +99,12 @@ fn begin(text: &str, now: &ZonedDateTime) -> Result<Duration, String> {
 
 const FORMS: &str =
     "write a wait such as 2h, a time such as 22:00, or a date such as 2027-03-01T08:00";
+
+fn tasks(text: &str) -> Result<u32, String> {
+    text.trim().parse().ok().filter(|tasks| (1..=MAX_ARRAY).contains(tasks)).ok_or(format!(
+        "it is a number of tasks, from 1 to {MAX_ARRAY}; a script's `#SBATCH --array` takes lists such as 1-10%2"
+    ))
+}
 
 fn some_memory(text: &str) -> Result<u64, String> {
     Some(parse_size(text).map_err(|error| error.to_string())?)

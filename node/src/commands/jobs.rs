@@ -54,7 +54,8 @@ fn send(
         Some(path) => Machines::Groups(super::one_file(&path, "a request")?),
         None => Machines::Alike { condition, count: machines, may_span: span_sites },
     };
-    let ((resources, limit), launch) = (needs.resolved(), Launch { command, environment: env });
+    let ((resources, limit), launch) =
+        (needs.resolved(), Launch { command, environment: env, ..Launch::default() });
     let begin = begin.unwrap_or_default();
     let Submitted { id, machines, notes } = client.call(Submit {
         machines,
@@ -70,7 +71,7 @@ fn send(
     let tasks =
         array.map(|tasks| format!("{}, each with ", counted(tasks, "task"))).unwrap_or_default();
     console.note(&format!("job {id}: {tasks}{}", show::limits(machines, resources, limit)));
-    let (id, Resources { cores, memory, gpus }) = (id.to_string(), resources);
+    let (id, Resources { cores, memory, gpus, .. }) = (id.to_string(), resources);
     let json = json!({ "id": id, "machines": machines, "cores": cores, "memory": memory, "gpus": gpus, "time_limit": limit.as_secs_f64(), "array": array });
     Ok((id, json))
 }

@@ -20,7 +20,7 @@ fn collect(paths: &[PathBuf]) -> Result<Vec<Source>> {
     if sources.is_empty() {
         let paths = some_of(paths.iter().map(|path| path.display()), 3);
         return Err(Error::bad_input(format!(
-            "{paths}: no file there ends in .ttl, .nt, .rdf, .owl, .xml, .csv, .tsv or .json"
+            "{paths}: no file there is from a cluster manager, or ends in .ttl, .nt, .rdf, .owl, .xml, .csv, .tsv or .json"
         )));
     }
     Ok(sources)

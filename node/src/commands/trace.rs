@@ -15,7 +15,7 @@ use std::{
     io::{self, BufWriter, Write},
 };
 
-fn workload(options: &SimTrace) -> Result<Workload> {
+fn workload(console: &Console, options: &SimTrace) -> Result<Workload> {
     let SimTrace { logs, cores, days, load, partitions, .. } = options;
     if !cores.is_empty() && cores.len() != logs.len() {
         let (numbers, logs) = (counted(cores.len(), "number"), counted(logs.len(), "log"));
@@ -25,11 +25,29 @@ fn workload(options: &SimTrace) -> Result<Workload> {
     }
     let mut sites = Vec::new();
     for (index, path) in logs.iter().enumerate() {
+        let mut outputs = options.schedule.iter().chain(&options.html);
+        if outputs.any(|output| {
+            output.canonicalize().is_ok_and(|real| Some(real) == path.canonicalize().ok())
+        }) {
+            return Err(Error::bad_input(format!(
+                "{} is a log, and would be overwritten",
+                path.display()
+            )));
+        }
         let source = super::one_file(path, "a log")?;
         let log = swf::read(&source)?;
         let size = log.cores.or(cores.get(index).copied()).or(partitions.map(|_| u32::MAX));
         let cause = "it has no `; MaxProcs:` or `; MaxNodes:` line; --cores gives the sites' sizes";
         let size = size.ok_or_else(|| Problem::new(&source.name, 0, cause))?;
+        let too_wide = log.jobs.iter().filter(|job| job.width > size).count();
+        for (count, why) in [
+            (log.dropped, "with no submit time, run time or width"),
+            (too_wide, "wider than its site"),
+        ] {
+            if count > 0 {
+                console.note(&format!("{}: left out {} {why}", source.name, counted(count, "job")));
+            }
+        }
         let name = source.name.trim_end_matches(".gz").trim_end_matches(".swf").into();
         sites.push((Site { name, cores: size }, log.jobs));
     }
@@ -62,7 +80,7 @@ pub fn run(console: &Console, options: SimTrace) -> Result<Exit> {
             policy.name()
         )]);
     }
-    let workload = workload(&options)?;
+    let workload = workload(console, &options)?;
     let (csv, html) =
         (super::create(options.schedule.as_deref())?, super::create(options.html.as_deref())?);
     let mut progress = Progress::new(counted(workload.jobs.len(), "job"));

@@ -20,11 +20,15 @@ const MAX_COMMAND_CHARS: usize = 48;
 /// What a job is given, as far as that is known before it has a machine.
 pub fn limits(
     machines: u32,
-    Resources { cores, memory, gpus }: Resources,
+    Resources { cores, memory, gpus, exclusive }: Resources,
     limit: Duration,
 ) -> String {
     let mut parts = Vec::from_iter((gpus > 0).then(|| counted(gpus, "GPU")));
-    parts.extend(cores.or((gpus == 0).then_some(1)).map(|cores| counted(cores, "core")));
+    parts.extend(
+        cores
+            .or((gpus == 0).then_some(1))
+            .map(|cores| if exclusive { "all the cores".into() } else { counted(cores, "core") }),
+    );
     parts.extend(memory.map(format_size));
     let shared: Vec<&str> =
         [(cores.is_none() && gpus > 0).then_some("cores"), memory.is_none().then_some("memory")]
@@ -77,7 +81,7 @@ pub fn one_line(status: &JobStatus) -> String {
 
 pub fn table(jobs: &[JobStatus]) -> String {
     let mut table = Table::new(&[
-        "ID", "USER", "STATE", ">DONE", "SITE", "MACHINE", ">TIME", ">EXIT", "COMMAND",
+        "ID", "USER", "STATE", ">DONE", "SITE", "MACHINE", ">TIME", ">EXIT", "COMMAND", "REASON",
     ]);
     for job in jobs {
         let mut command = command(job);
@@ -98,6 +102,7 @@ pub fn table(jobs: &[JobStatus]) -> String {
                 .and_then(|ending| ending.exit_code())
                 .map_or(String::new(), |code| code.to_string()),
             command,
+            if job.ended.is_none() { waiting(job) } else { String::new() },
         ]);
     }
     if jobs.is_empty() { "No job has been submitted here.".into() } else { table.render() }
@@ -108,6 +113,7 @@ pub fn details(status: &JobStatus) -> String {
         cores: Some(placement.cores),
         memory: placement.memory,
         gpus: placement.gpus.count_ones(),
+        exclusive: false,
     });
     let given = given.clone().next().filter(|first| given.clone().all(|each| each == *first));
     let alike = status.ranks.chunk_by(|a, b| (&a.0, &a.1.group) == (&b.0, &b.1.group));
@@ -126,19 +132,20 @@ pub fn details(status: &JobStatus) -> String {
         })
         .collect();
     let tasks =
-        status.tasks.map(|Tasks { total, queued, running, succeeded, failed, cancelled }| {
+        status.tasks.map(|Tasks { total, queued, running, succeeded, failed, lost, cancelled }| {
             let counts = [
                 (queued, "queued"),
                 (running, "running"),
                 (succeeded, "succeeded"),
                 (failed, "failed"),
+                (lost, "lost"),
                 (cancelled, "cancelled"),
             ];
             let counts = counts
                 .into_iter()
                 .filter(|(count, _)| *count > 0)
                 .map(|(count, state)| format!("{count} {state}"));
-            format!("{total}: {}", some_of(counts, 5))
+            format!("{total}: {}", some_of(counts, 6))
         });
     let retries = match (status.retries, status.tasks) {
         ([_, 0], _) => String::new(),
@@ -153,12 +160,29 @@ pub fn details(status: &JobStatus) -> String {
         ("command", command(status)),
         ("where", status.condition.clone()),
         ("tasks", tasks.unwrap_or_default()),
+        (
+            "unsuccessful",
+            some_of(
+                status.failures.iter().map(|(first, last)| {
+                    if first == last { first.to_string() } else { format!("{first}-{last}") }
+                }),
+                50,
+            ),
+        ),
         ("limits", limits(status.machines, given.unwrap_or(status.resources), status.limit)),
         ("retries", retries),
         (if status.machines > 1 { "machines" } else { "machine" }, places.join("; ")),
         ("sites", if places.is_empty() { some_of(&status.sites, 8) } else { String::new() }),
         ("submitted", instant(status.submitted)),
         ("started", status.started.map(instant).unwrap_or_default()),
-        ("ran for", run_time(status)),
+        (
+            "ran for",
+            run_time(status)
+                + &if status.batch > 1 {
+                    format!(", with the rest of its batch of {}", status.batch)
+                } else {
+                    String::new()
+                },
+        ),
     ])
 }

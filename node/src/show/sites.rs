@@ -27,7 +27,7 @@ pub fn table(sites: &[SiteState]) -> String {
                 of(load.gpus),
                 running,
                 queued,
-                load.policy.name().into(),
+                load.policy_name().into(),
             ]
         });
         // Only where more machines are described than run jobs.

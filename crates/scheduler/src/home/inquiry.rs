@@ -11,7 +11,7 @@ use gridlore_model::{
 };
 use std::{sync::Arc, time::Duration};
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Question {
     pub site: SiteName,

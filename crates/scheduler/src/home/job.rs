@@ -25,6 +25,8 @@ pub struct Spec {
     pub condition: String,
     pub launch: Arc<Launch>,
     pub array: Option<u32>,
+    /// The most tasks that may run at once.
+    pub throttle: Option<u32>,
     /// For each task.
     pub retries: u32,
     /// How long after its submission it may start.
@@ -38,21 +40,32 @@ pub struct Spec {
 impl Spec {
     /// A job of one task, at one site, with no retry.
     pub fn plain(ask: Ask, launch: Arc<Launch>) -> Self {
-        let (condition, array, retries, begin, span, bounds) = Default::default();
-        Self { ask: Arc::new(ask), condition, launch, array, retries, begin, span, bounds }
+        let (condition, array, throttle, retries, begin, span, bounds) = Default::default();
+        Self {
+            ask: Arc::new(ask),
+            condition,
+            launch,
+            array,
+            throttle,
+            retries,
+            begin,
+            span,
+            bounds,
+        }
     }
 
     /// How many units a site must have for the whole job.
     pub fn units(&self) -> u32 {
-        match self.span {
-            Some(Span { unit: Unit::Cores, .. }) => {
-                self.ask.demands[0].resources.cores.unwrap_or(1)
-            }
-            _ => self.ask.machines(),
+        self.units_of(&self.ask)
+    }
+
+    pub(super) fn units_of(&self, ask: &Ask) -> u32 {
+        match (self.span, ask.demands.first()) {
+            (Some(Span { unit: Unit::Cores, .. }), Some(only)) => only.resources.cores.unwrap_or(1),
+            _ => ask.machines(),
         }
     }
 }
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Submission {
     pub number: u64,
@@ -67,9 +80,12 @@ pub struct Tasks {
     pending: BTreeMap<u32, u32>,
     pub waiting: u32,
     pub succeeded: u32,
-    /// Those that have not succeeded and will not be tried again, how many of them were cancelled, and the first.
+    /// Those that have not succeeded and will not be tried again, and how many of them were cancelled or lost.
     pub failed: u32,
     pub cancelled: u32,
+    pub lost: u32,
+    /// The first and last of each range of those that were not cancelled.
+    pub failures: BTreeMap<u32, u32>,
     pub first_failure: Option<(u32, Ending)>,
     pub retries_used: u32,
     retried: BTreeMap<u32, u32>,
@@ -113,6 +129,11 @@ impl Tasks {
         self.pending.range(..=task).next_back().is_some_and(|(_, end)| task < *end)
     }
 
+    /// The task that is granted next.
+    pub fn next(&self) -> Option<u32> {
+        self.pending.keys().next().copied()
+    }
+
     pub fn retries_of(&self, task: u32) -> u32 {
         *self.retried.get(&task).unwrap_or(&0)
     }
@@ -135,6 +156,16 @@ impl Tasks {
             } else {
                 self.failed += 1;
                 self.cancelled += u32::from(ending == Ending::Cancelled);
+                self.lost += u32::from(matches!(ending, Ending::Lost(_)));
+                if ending != Ending::Cancelled {
+                    let last = self.failures.remove(&(task + 1)).unwrap_or(task);
+                    let before = self
+                        .failures
+                        .range(..task)
+                        .next_back()
+                        .filter(|(_, end)| **end + 1 == task);
+                    self.failures.insert(before.map_or(task, |(first, _)| *first), last);
+                }
                 self.first_failure.take_if(|(first, _)| task < *first);
                 self.first_failure.get_or_insert((task, ending));
             }
@@ -178,6 +209,12 @@ impl Job {
     }
     pub fn is_waiting(&self) -> bool {
         self.tasks.waiting > 0 && self.submission.cancelled.is_none()
+    }
+
+    /// How many more tasks could be granted now.
+    pub(super) fn wanted(&self) -> u32 {
+        let room = self.spec().throttle.map_or(u32::MAX, |most| most.saturating_sub(self.open));
+        if self.is_waiting() { self.tasks.waiting.min(room) } else { 0 }
     }
 
     pub fn has_ended(&self) -> bool {

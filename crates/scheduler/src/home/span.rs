@@ -15,7 +15,7 @@ use crate::{
     protocol::{HOLD, Serial, Terms},
 };
 use gridlore_model::{SiteName, job::Ask};
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 pub const MAX_SPANNED_SITES: usize = 64;
 /// A job that fits one site first gives its tickets this long.
@@ -28,7 +28,7 @@ const WITHOUT_PLAN: Duration = Duration::from_secs(60);
 const COST_OF_LONG: f64 = 100.0;
 const SHORT_SECONDS: f64 = 600.0;
 /// A plan is dropped when one of its sites has been silent for this long.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(30);
 /// Sites are told of no smaller change in the common time, and no more often than `PACE`.
 const PACE: Duration = Duration::from_millis(100);
 const NEWS: Duration = Duration::from_secs(1);
@@ -154,7 +154,32 @@ impl Spanning {
         let loss = search.spec.ask.limit.mul_f64((span.stretch - 1.0).max(0.0) * cost);
         waits.min().is_none_or(|wait| loss + HEAD_START < wait)
     }
+    /// Takes up the firm shares that the sites have from before this home restarted, if they are whole.
+    fn resume(&mut self, search: &Search, inquiry: &Inquiry, turn: &mut Turn) -> bool {
+        let shares = inquiry
+            .answers()
+            .filter_map(|(question, outlook)| Some((&question.site, outlook.share.as_ref()?)));
+        let shares: BTreeMap<&SiteName, &(u64, Arc<Ask>)> = shares.collect();
+        let units = shares.values().map(|(_, ask)| u64::from(search.spec.units_of(ask)));
+        let stamp = shares.values().next().map_or(0, |(stamp, _)| *stamp);
+        let is_own =
+            |(own, ask): &&(u64, Arc<Ask>)| *own == stamp && ask.user == search.spec.ask.user;
+        let is_whole =
+            units.sum::<u64>() == search.spec.units().into() && shares.values().all(is_own);
+        if is_whole {
+            self.filings = shares
+                .into_iter()
+                .map(|(site, (_, ask))| Filing::new(site.clone(), ask.clone(), turn))
+                .collect();
+            (self.stamp, self.start, self.is_firm) = (stamp, Some(Time::ZERO), true);
+        }
+        is_whole
+    }
+
     fn plan(&mut self, search: &Search, inquiry: &Inquiry, is_aged: bool, turn: &mut Turn) {
+        if search.must_span() && self.filings.is_empty() && self.resume(search, inquiry, turn) {
+            return;
+        }
         let found = if search.spec.span.is_some() {
             divide(search, inquiry)
         } else {
@@ -193,7 +218,7 @@ impl Spanning {
     /// Tells the sites of a new common time, or returns when it may.
     fn agree(&mut self, search: &Search, turn: &mut Turn) -> Option<Time> {
         let is_gone =
-            |filing: &Filing| filing.is_refused() || turn.silence(&filing.site) > PATIENCE;
+            |filing: &Filing| filing.is_refused() || turn.silence(&filing.site) >= PATIENCE;
         let common = self.common_start();
         let has_missed = common.is_some_and(|start| start != Some(Time::ZERO))
             || self.planned + HOLD <= turn.now;
@@ -236,9 +261,8 @@ impl Spanning {
             .spec
             .span
             .is_some_and(|_| search.spec.units() > 1 && search.candidates.sites.len() > 1);
-        if !can_span && search.candidates.layouts.is_empty()
-            || has_reservation && search.since + PLAN_AGAIN * 30 < now
-        {
+        let is_idle = !can_span && search.candidates.layouts.is_empty() && !self.is_firm;
+        if is_idle || (has_reservation && search.since + WITHOUT_PLAN < now) {
             self.withdraw(search, turn);
             return None;
         }

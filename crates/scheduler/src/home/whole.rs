@@ -55,9 +55,11 @@ impl Whole {
         self.filings.iter_mut().for_each(|filing| filing.offer = None);
     }
 
-    pub fn is_firm(&self) -> bool {
-        let has_firm_place =
-            |filing: &Filing| matches!(filing.standing, Standing::Queued { ages_after: None, .. });
+    pub fn is_firm(&self, turn: &Turn) -> bool {
+        let has_firm_place = |filing: &Filing| {
+            matches!(filing.standing, Standing::Queued { ages_after: None, .. })
+                && turn.silence(&filing.site) < PATIENCE
+        };
         self.firm.is_some() || self.filings.iter().any(has_firm_place)
     }
 
@@ -122,7 +124,7 @@ impl Whole {
         if let Some(firm) = self.firm.clone() {
             let is_filed =
                 self.filings.iter().any(|filing| filing.site == firm && !filing.is_refused());
-            if !is_filed || turn.silence(&firm) > PATIENCE {
+            if !is_filed || turn.silence(&firm) >= PATIENCE {
                 self.withdraw(search, |filing| filing.site != firm, turn);
                 self.firm = None;
             }
@@ -139,7 +141,7 @@ impl Whole {
             Standing::Queued { ages_after, .. } => Some(search.since + ages_after?),
             _ => None,
         };
-        if self.inquiry.is_none() && !self.is_firm() {
+        if self.inquiry.is_none() && !self.is_firm(turn) {
             let due = self.filings.iter().filter_map(ages_at).min()?.max(self.inquire_at);
             if turn.now < due {
                 return Some(due);

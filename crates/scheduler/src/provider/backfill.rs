@@ -7,7 +7,7 @@
 
 use super::{
     Policy,
-    machines::{Machine, Machines, Rooms},
+    machines::{Machine, Machines, Rooms, least},
     queue::{Entry, Order, Waiter},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     links::SILENT,
     protocol::{Answer, HOLD, Serial, Terms},
 };
-use gridlore_model::job::JobId;
+use gridlore_model::{SiteName, job::JobId};
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Range,
@@ -26,7 +26,9 @@ use std::{
 /// How long room is held where a whole [`HOLD`] could delay a reservation.
 const BRIEF_HOLD: Duration = Duration::from_secs(1);
 /// A firm reservation is kept this long for a home that is silent, as one that restarts is.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_HOPELESS: usize = 16;
+const MAX_SLOWNESS: Duration = Duration::from_secs(30);
 /// The most reservations of each sort, which bounds the cost of a pass.
 const MAX_RESERVED: usize = 32;
 const MAX_RESERVED_CONSERVATIVELY: usize = 256;
@@ -40,6 +42,8 @@ pub struct Hold {
     pub rooms: Rooms,
     pub booked_until: Time,
     spare: u32,
+    pub is_guest: bool,
+    pub since: Time,
     lapses: Option<Time>,
 }
 
@@ -57,6 +61,10 @@ pub struct Planner {
     reserved: BTreeSet<Order>,
     /// For firm reservations and for soft ones: how many there are, and on how many machines.
     counts: [(usize, usize); 2],
+    /// For each home, its first firm ticket that has lost its turn. Later reservations will yield to it.
+    pub passed_over: BTreeMap<SiteName, Order>,
+    /// How much longer room is held for the homes whose grants have come late.
+    slowness: BTreeMap<SiteName, Duration>,
 }
 
 fn sort(order: Order) -> usize {
@@ -73,6 +81,23 @@ impl Planner {
         let mut hold = self.holds.remove(&id)?;
         self.lapses.set(&id, &mut hold.lapses, None);
         Some(hold)
+    }
+
+    pub fn pass_over(&mut self, home: &SiteName, order: Order) {
+        let first = self.passed_over.entry(home.clone()).or_insert(order);
+        *first = order.min(*first);
+    }
+
+    /// Notes how long a home took to grant, or with `None` that the hold was gone by then.
+    pub fn time_grant(&mut self, home: &SiteName, took: Option<Duration>) {
+        match took {
+            Some(took) if took < BRIEF_HOLD => _ = self.slowness.remove(home),
+            Some(_) => {}
+            None => {
+                let slowness = self.slowness.entry(home.clone()).or_default();
+                *slowness = (*slowness * 2).clamp(BRIEF_HOLD, MAX_SLOWNESS);
+            }
+        }
     }
 
     pub fn lapsed(&mut self, now: Time) -> Option<(JobId, Serial)> {
@@ -132,6 +157,8 @@ struct Blocked {
     length: Duration,
     /// For each sort of reservation, whether too few machines are without one.
     cannot_reserve: [bool; 2],
+    /// Whether it has been asked if any has room at all.
+    is_judged: bool,
 }
 
 /// One walk down the queue.
@@ -143,6 +170,8 @@ pub struct Pass<'a, 'b> {
     /// A firm ticket waits for several machines to lose their reservations, so none gets a new one.
     is_gathering: bool,
     blocked: BTreeMap<(usize, u32), Blocked>,
+    /// Kinds, sizes and sorts of ticket that are passed over unread.
+    hopeless: Vec<(usize, u64, bool)>,
 }
 
 impl<'a, 'b> Pass<'a, 'b> {
@@ -159,6 +188,7 @@ impl<'a, 'b> Pass<'a, 'b> {
             is_conservative,
             is_gathering: false,
             blocked: BTreeMap::new(),
+            hopeless: Vec::new(),
         }
     }
 
@@ -175,24 +205,49 @@ impl<'a, 'b> Pass<'a, 'b> {
     pub fn is_over(&self, order: Order) -> bool {
         self.machines.free_cores == 0
             && !self.may_reserve(order)
-            && (!order.is_firm() || self.machines.inventory.queueing.policy != Policy::Adaptive)
+            && (!order.is_firm()
+                || !self.may_reserve(Order::LAST)
+                || (self.machines.inventory.queueing.policy != Policy::Adaptive
+                    && !self.machines.inventory.terms.favours_own_users))
             && self.planner.reserved_from(order).next().is_none()
     }
 
     #[inline]
     pub fn serve(&mut self, order: Order, entry: &mut Entry) {
-        let may_fit = entry.least_cores <= self.machines.free_cores;
-        if may_fit || entry.needs_look || self.may_reserve(order) {
+        let (may_fit, kind) =
+            (entry.least_cores <= self.machines.free_cores, entry.kind.as_ptr().addr());
+        let is_hopeless = || self.hopeless.contains(&(kind, entry.least_cores, order.is_firm()));
+        if entry.needs_look || ((may_fit || self.may_reserve(order)) && !is_hopeless()) {
             self.examine(order, &mut entry.waiter, may_fit);
+            if self.hopeless.len() < MAX_HOPELESS
+                && !entry.needs_look
+                && self.is_hopeless(order, &entry.waiter)
+            {
+                self.hopeless.push((kind, entry.least_cores, order.is_firm()));
+            }
             entry.needs_look =
                 entry.waiter.reservation.is_some() || entry.waiter.ticket.id.is_share;
         }
     }
 
+    /// Whether no ticket that asks alike could start or reserve, however short it is.
+    fn is_hopeless(&mut self, order: Order, waiter: &Waiter) -> bool {
+        let cannot_reserve = !self.may_reserve(order)
+            || self.blocked(waiter).is_some_and(|blocked| blocked.cannot_reserve[sort(order)]);
+        let is_new = self
+            .blocked(waiter)
+            .is_none_or(|blocked| !std::mem::replace(&mut blocked.is_judged, cannot_reserve));
+        cannot_reserve
+            && is_new
+            && waiter.wants.len() == 1
+            && !self.machines.has_room(&waiter.wants)
+    }
+
     /// Remembering pays only where there are machines to search.
     fn blocked(&mut self, waiter: &Waiter) -> Option<&mut Blocked> {
         let [(kind, count)] = &waiter.wants[..] else { return None };
-        let unknown = Blocked { length: Duration::MAX, cannot_reserve: [false; 2] };
+        let unknown =
+            Blocked { length: Duration::MAX, cannot_reserve: [false; 2], is_judged: false };
         (self.machines.all.len() > 1)
             .then(|| self.blocked.entry((kind.as_ptr().addr(), *count)).or_insert(unknown))
     }
@@ -206,7 +261,7 @@ impl<'a, 'b> Pass<'a, 'b> {
         if let Some(blocked) = self.blocked(waiter).filter(|_| rooms.is_none()) {
             blocked.length = length;
         }
-        rooms
+        rooms.filter(|rooms| !waiter.is_guest || self.machines.is_room_within_share(rooms))
     }
 
     fn hold(&mut self, waiter: &mut Waiter, rooms: Rooms) {
@@ -215,11 +270,14 @@ impl<'a, 'b> Pass<'a, 'b> {
             let free = self.machines.all[*index].free(now, now + HOLD + length);
             room.minus(free) == Default::default()
         });
-        let lapses = now + if has_time { HOLD } else { BRIEF_HOLD };
-        self.machines.take(now, lapses + length, &rooms);
+        let held = now + if has_time { HOLD } else { BRIEF_HOLD };
+        let (lapses, booked_until) = (held + waiter.slowness, held + length);
+        let is_guest = waiter.is_guest;
+        self.machines.take(now, booked_until, &rooms, is_guest);
         let idle = rooms.iter().map(|(index, _)| self.machines.all[*index].free_now().cores);
         let (ticket, spare) = (waiter.ticket.id.clone(), idle.fold(0, u32::saturating_add));
-        let mut hold = Hold { ticket, rooms, booked_until: lapses + length, spare, lapses: None };
+        let mut hold =
+            Hold { ticket, rooms, booked_until, spare, is_guest, since: now, lapses: None };
         self.planner.lapses.set(&id, &mut hold.lapses, Some(lapses));
         self.planner.holds.insert(id, hold);
         waiter.holds.push(id);
@@ -231,8 +289,11 @@ impl<'a, 'b> Pass<'a, 'b> {
         let old = self.planner.unreserve(order, waiter, self.machines, now);
         if old.is_some() {
             self.blocked.clear();
+            self.hopeless.clear();
         }
         let silence = self.turn.silence(&waiter.ticket.id.job.home);
+        waiter.slowness =
+            self.planner.slowness.get(&waiter.ticket.id.job.home).copied().unwrap_or_default();
         let most =
             if let Terms::Standing(most) = terms { most.min(MAX_OFFERS) as usize } else { 1 };
         let may_start = may_fit && silence < SILENT && waiter.from.is_some_and(|from| from <= now);
@@ -247,7 +308,19 @@ impl<'a, 'b> Pass<'a, 'b> {
             return waiter.told = waiter.told.filter(|_| !waiter.ticket.id.is_share);
         }
         let is_awaited = silence < if order.is_firm() { PATIENCE } else { SILENT };
-        let may_reserve = !is_served && is_awaited && (old.is_some() || self.may_reserve(order));
+        if order.is_firm() && !is_awaited {
+            self.planner.pass_over(&waiter.ticket.id.job.home, order);
+        }
+        // Room that guests may not have is not kept idle for them.
+        let is_within_share = || {
+            !waiter.is_guest
+                || self.machines.inventory.terms.guest_share.is_none()
+                || self.machines.is_within_share(least(&waiter.wants), false)
+        };
+        let may_reserve = !is_served
+            && is_awaited
+            && is_within_share()
+            && (old.is_some() || self.may_reserve(order));
         let plan = may_reserve.then(|| self.plan(order, waiter, old)).flatten();
         let start = match terms {
             Terms::Share { .. } => self.start_of_share(order, waiter, plan.as_ref()),
@@ -320,7 +393,7 @@ impl<'a, 'b> Pass<'a, 'b> {
         if waiter.told.is_some_and(|told| !is_share || !differs(told)) {
             return;
         }
-        if !is_share {
+        if !is_share || (order.is_firm() && !waiter.is_saved) {
             waiter.save(order, self.turn);
         }
         waiter.told = Some(start);

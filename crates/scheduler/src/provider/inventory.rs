@@ -9,7 +9,7 @@ use gridlore_model::{
 };
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 /// How a site orders its queue, and whom it reserves for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,6 +61,20 @@ pub struct Inventory {
     pub shapes: Arc<Vec<Shape>>,
     pub policy: JobPolicy,
     pub queueing: Queueing,
+    pub terms: LocalTerms,
+}
+
+/// What a site's admin has set that other sites need not know.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LocalTerms {
+    /// The share of the cores, and of the GPUs, that guests may have together.
+    pub guest_share: Option<f64>,
+    /// Whether the site's own users go before guests whose jobs have not aged.
+    pub favours_own_users: bool,
+    /// The machines on which nothing starts.
+    pub drained: BTreeSet<SmolStr>,
+    /// If a batch system does the queueing, the most jobs to have waiting in it.
+    pub delegated: Option<usize>,
 }
 
 fn capacity(shape: &Shape) -> Room {
@@ -80,6 +94,7 @@ fn need(asked: Resources, capacity: Room, among: u128) -> Need {
     };
     let of_gpus = |whole: u64| share(whole, asked.gpus, capacity.gpus.count_ones());
     let cores = asked.cores.unwrap_or(of_gpus(capacity.cores.into()) as u32).max(1);
+    let cores = if asked.exclusive { cores.max(capacity.cores) } else { cores };
     let memory = asked.memory.unwrap_or(of_gpus(capacity.memory).max(share(
         capacity.memory,
         cores,
@@ -136,7 +151,8 @@ mod tests {
     fn a_job_gets_the_share_that_its_cores_or_gpus_stand_for() {
         let machine = Room { cores: 64, memory: 512 << 30, gpus: 0b1111 };
         let given = |cores, memory, gpus| {
-            let need = need(Resources { cores, memory, gpus }, machine, machine.gpus);
+            let need =
+                need(Resources { cores, memory, gpus, exclusive: false }, machine, machine.gpus);
             (need.cores, need.memory >> 30)
         };
         assert_eq!(given(None, None, 0), (1, 8));

@@ -29,6 +29,7 @@ pub struct Machine {
     pub calendar: Calendar,
     /// Whether it has a firm reservation, and whether it has a soft one.
     pub reserved: [bool; 2],
+    pub is_drained: bool,
 }
 
 impl Machine {
@@ -62,11 +63,30 @@ pub fn each(kind: &[Choice]) -> impl Iterator<Item = (usize, Need)> + Clone {
     kind.iter().flat_map(|choice| choice.machines.clone().map(|index| (index, choice.need)))
 }
 
+fn amounts(rooms: impl Iterator<Item = Room>) -> [u64; 2] {
+    rooms.fold([0; 2], |[cores, gpus], room| {
+        [cores + u64::from(room.cores), gpus + u64::from(room.gpus.count_ones())]
+    })
+}
+
+/// The fewest cores and GPUs that some demands take.
+pub fn least(wants: &Wants) -> [u64; 2] {
+    wants.iter().fold([0; 2], |[cores, gpus], (kind, count)| {
+        let (each, count) = (
+            kind.iter().map(|choice| (choice.need.cores, choice.need.gpus)).min().unwrap_or((1, 0)),
+            u64::from(*count),
+        );
+        [cores + u64::from(each.0) * count, gpus + u64::from(each.1) * count]
+    })
+}
+
 #[derive(Default)]
 pub struct Machines {
     pub inventory: Inventory,
     pub all: Vec<Machine>,
     pub free_cores: u64,
+    /// The cores and GPUs that guests have, and the most that they may.
+    guests: [[u64; 2]; 2],
     numbers: HashMap<SmolStr, usize>,
     kinds: HashMap<(Resources, Expr), Kind>,
     prune_at: usize,
@@ -80,9 +100,16 @@ impl Machines {
             taken: Room::default(),
             calendar: Calendar::default(),
             reserved: [false; 2],
+            is_drained: inventory.terms.drained.contains(name),
         };
         let all: Vec<Machine> = inventory.runners().map(machine).collect();
+        let whole = amounts(all.iter().map(|machine| machine.capacity));
+        let allowed = inventory
+            .terms
+            .guest_share
+            .map_or([u64::MAX; 2], |share| whole.map(|all| (all as f64 * share) as u64));
         Self {
+            guests: [[0; 2], allowed],
             free_cores: all.iter().map(|machine| u64::from(machine.capacity.cores)).sum(),
             numbers: all.iter().map(|machine| machine.name.clone()).zip(0..).collect(),
             inventory,
@@ -142,8 +169,9 @@ impl Machines {
                 let (lacking, mut best) = (enough - rooms.len(), BinaryHeap::<(u32, _, _)>::new());
                 for (index, machine) in machines.clone().zip(&self.all[machines.clone()]) {
                     let idle = machine.free_now().cores;
-                    let may_improve = best.len() < lacking
-                        || best.peek().is_some_and(|(loosest, ..)| idle < *loosest);
+                    let may_improve = !machine.is_drained
+                        && (best.len() < lacking
+                            || best.peek().is_some_and(|(loosest, ..)| idle < *loosest));
                     let room = may_improve.then(|| need.take(free(machine, *need)?)).flatten();
                     best.extend(room.map(|room| (idle, index, room.gpus)));
                     if best.len() > lacking {
@@ -166,6 +194,14 @@ impl Machines {
         self.choose(wants, |machine, need| {
             need.fits(machine.free_now()).then(|| machine.free(now, end))
         })
+    }
+
+    /// Whether there is room at this moment, whatever is reserved.
+    pub fn has_room(&self, wants: &Wants) -> bool {
+        let with_room = |kind: &Kind| {
+            each(kind).filter(|(index, need)| need.fits(self.all[*index].free_now())).count()
+        };
+        wants.iter().all(|(kind, count)| with_room(kind) >= *count as usize)
     }
 
     /// Room all through `window`, going by the calendars, on machines that `is_open` accepts.
@@ -191,12 +227,12 @@ impl Machines {
         loop {
             let began = from;
             for (kind, count) in wants {
-                let openings = each(kind).filter(|(index, _)| is_open(&self.all[*index])).map(
-                    |(index, need)| {
+                let openings = each(kind)
+                    .filter(|(index, _)| !self.all[*index].is_drained && is_open(&self.all[*index]))
+                    .map(|(index, need)| {
                         let machine = &self.all[index];
                         machine.calendar.openings(machine.capacity, need, from, length)
-                    },
-                );
+                    });
                 from = if *count == 1 {
                     openings.filter_map(|mut own| Some(*own.next()?.start())).min()?
                 } else {
@@ -230,17 +266,45 @@ impl Machines {
         }
     }
 
+    /// Whether guests may have so many more cores and GPUs: now, or with `ever` if they had none.
+    pub fn is_within_share(&self, more: [u64; 2], ever: bool) -> bool {
+        let [used, allowed] = self.guests;
+        (0..2).all(|what| {
+            more[what] == 0 || more[what] + if ever { 0 } else { used[what] } <= allowed[what]
+        })
+    }
+
+    pub fn is_room_within_share(&self, rooms: &Rooms) -> bool {
+        self.is_within_share(amounts(rooms.iter().map(|(_, room)| *room)), false)
+    }
+
     /// Hands out room, which is expected back by `end`.
-    pub fn take(&mut self, now: Time, end: Time, rooms: &Rooms) {
+    pub fn take(&mut self, now: Time, end: Time, rooms: &Rooms, is_guest: bool) {
         self.book(now, &(now..end), rooms);
         self.change_taken(rooms, Room::plus);
+        let taken = amounts(rooms.iter().map(|(_, room)| *room).filter(|_| is_guest));
+        self.guests[0] = [0, 1].map(|what| self.guests[0][what] + taken[what]);
     }
 
-    pub fn give_back(&mut self, now: Time, end: Time, rooms: &Rooms) {
+    pub fn give_back(&mut self, now: Time, end: Time, rooms: &Rooms, is_guest: bool) {
         self.release(now, &(now..end), rooms);
         self.change_taken(rooms, Room::minus);
+        let given = amounts(rooms.iter().map(|(_, room)| *room).filter(|_| is_guest));
+        self.guests[0] = [0, 1].map(|what| self.guests[0][what] - given[what]);
     }
 
+    /// Takes a batch system's word on what is in use, which is guessed to last until `end`.
+    pub fn occupy(&mut self, now: Time, end: Time, used: &[Placement]) {
+        self.all
+            .iter_mut()
+            .for_each(|machine| (machine.taken, machine.calendar) = Default::default());
+        self.free_cores = amounts(self.all.iter().map(|machine| machine.capacity))[0];
+        self.take(now, end, &self.rooms(used), false);
+    }
+
+    pub fn number(&self, name: &str) -> Option<usize> {
+        self.numbers.get(name).copied()
+    }
     fn change_taken(&mut self, rooms: &Rooms, change: fn(Room, Room) -> Room) {
         for (index, room) in rooms {
             let machine = &mut self.all[*index];

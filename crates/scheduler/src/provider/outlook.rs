@@ -3,7 +3,7 @@
 use super::{
     Policy, Provider,
     calendar::{Need, Room},
-    machines::{Choice, Kind, Machine, each},
+    machines::{Choice, Kind, Machine, each, least},
     queue::{Order, Waiter},
 };
 use crate::{
@@ -23,7 +23,8 @@ const MAX_OUTLOOK_STEPS: usize = 64;
 /// When a ticket should start, going by time limits, and what it waits for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Forecast {
-    pub starts_in: Duration,
+    /// `None` if there is no telling.
+    pub starts_in: Option<Duration>,
     pub reason: String,
 }
 
@@ -40,12 +41,19 @@ pub struct Vacancy {
 /// A site's use, over the machines that run jobs. Each pair is what is in use, and all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Load {
-    pub policy: Policy,
+    /// `None` under a batch system.
+    pub policy: Option<Policy>,
     pub machines: [u64; 2],
     pub cores: [u64; 2],
     pub gpus: [u64; 2],
     pub running: u64,
     pub queued: u64,
+}
+
+impl Load {
+    pub fn policy_name(&self) -> &'static str {
+        self.policy.map_or("slurm", Policy::name)
+    }
 }
 
 impl Provider {
@@ -79,7 +87,8 @@ impl Provider {
     }
 
     fn admits(&self, ask: &Ask) -> bool {
-        self.machines.inventory.policy.admits(&self.site, &ask.user) && ask.limit <= MAX_TIME_LIMIT
+        self.machines.inventory.policy.refusal(&self.site, ask).is_none()
+            && ask.limit <= MAX_TIME_LIMIT
     }
 
     pub(super) fn outlook(
@@ -90,7 +99,15 @@ impl Provider {
         weight: u64,
         (unit, most): (Unit, u32),
     ) -> Outlook {
-        let nothing = Outlook { stamp: self.queue.stamp, ..Outlook::default() };
+        let own = self
+            .waiter(&TicketId { job: job.clone(), is_share: true })
+            .filter(|(order, _)| order.is_firm());
+        let share = own.map(|(order, waiter)| (order.stamp(), waiter.ticket.ask.clone()));
+        let nothing = Outlook {
+            stamp: self.queue.stamp.max(self.delegated.stamp),
+            share,
+            ..Outlook::default()
+        };
         let is_admitted = ask.user.site == job.home && self.admits(ask);
         let Some(wants) = is_admitted.then(|| self.machines.wants(&self.site, ask)).flatten()
         else {
@@ -129,8 +146,17 @@ impl Provider {
             }
         }
         let stride = later.len().div_ceil(MAX_OUTLOOK_STEPS).max(1);
-        let later = later.into_iter().rev().step_by(stride).rev().collect();
+        let later = later.into_iter().rev().step_by(stride).rev();
         let backlog = self.ahead(Order::FIRST_SOFT, &wants[0].0).1;
+        let most = most.min(
+            ask.demands
+                .first()
+                .filter(|_| wants.len() == 1 && unit == Unit::Machines)
+                .map_or(u32::MAX, |only| {
+                    self.machines.inventory.policy.limits.machines_with(only.resources)
+                }),
+        );
+        let later = later.map(|(wait, units): (Duration, u32)| (wait, units.min(most))).collect();
         Outlook { now: units.min(most), later, backlog, ..nothing }
     }
 
@@ -142,8 +168,10 @@ impl Provider {
         unit: Unit,
         length: Duration,
     ) -> (u32, Vec<(Time, u32)>) {
-        let mut machines: Vec<(&Machine, Need)> =
-            each(kind).map(|(index, need)| (&self.machines.all[index], need)).collect();
+        let mut machines: Vec<(&Machine, Need)> = each(kind)
+            .map(|(index, need)| (&self.machines.all[index], need))
+            .filter(|(machine, _)| !machine.is_drained)
+            .collect();
         if unit == Unit::Cores {
             let largest = machines.into_iter().max_by_key(|(machine, _)| machine.capacity.cores);
             machines = Vec::from_iter(largest);
@@ -170,10 +198,22 @@ impl Provider {
 
     /// `None` if there is no such ticket here.
     pub fn forecast(&self, now: Time, id: &TicketId) -> Option<Forecast> {
-        let (order, waiter) = self.waiter(id)?;
+        let Some((order, waiter)) = self.waiter(id) else {
+            return self.delegated.forecast(now, id);
+        };
         let (kind, count) = &waiter.wants[0];
         let shortage = || self.shortage(kind, *count);
+        let undrained = each(kind).filter(|(index, _)| !self.machines.all[*index].is_drained);
+        let is_over_share =
+            waiter.is_guest && !self.machines.is_within_share(least(&waiter.wants), false);
+        let unknown = |reason: &str| Some(Forecast { starts_in: None, reason: reason.into() });
         let (start, reason) = match &waiter.reservation {
+            _ if undrained.count() < *count as usize => {
+                return unknown("the machines that fit it are drained");
+            }
+            None if is_over_share && waiter.holds.is_empty() => {
+                return unknown("guests have all that they may have there");
+            }
             _ if !waiter.holds.is_empty() => (now, "room is held for it".into()),
             Some(reservation) => {
                 let names =
@@ -199,7 +239,7 @@ impl Provider {
                 )
             }
         };
-        Some(Forecast { starts_in: start.saturating_sub(now), reason })
+        Some(Forecast { starts_in: Some(start.saturating_sub(now)), reason })
     }
 
     /// What the machines that could run a job lack right now.
@@ -241,7 +281,8 @@ impl Provider {
         };
         let (kind, length) = (self.machines.kind(&self.site, demand), ask.limit + GRACE);
         let (queue, mut vacancies) = (self.ahead(Order::LAST, &kind).1, Vec::<Vacancy>::new());
-        for (index, need) in each(&kind) {
+        for (index, need) in each(&kind).filter(|(index, _)| !self.machines.all[*index].is_drained)
+        {
             let machine = &self.machines.all[index];
             let mut openings = machine.calendar.openings(machine.capacity, need, now, length);
             let later = openings.next().map_or(now, |opening| *opening.start()) - now + queue;
@@ -271,12 +312,12 @@ impl Provider {
             })
         };
         Load {
-            policy: self.machines.inventory.queueing.policy,
+            policy: (!self.is_delegated()).then_some(self.machines.inventory.queueing.policy),
             machines: sum(|room| room.cores.min(1)),
             cores: sum(|room| room.cores),
             gpus: sum(|room| room.gpus.count_ones()),
             running: self.running().count() as u64,
-            queued: self.queue.entries.len() as u64,
+            queued: self.queued() as u64,
         }
     }
 }

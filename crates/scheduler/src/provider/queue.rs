@@ -4,30 +4,30 @@
 //! renewal, and keeps its place across a restart.
 
 use super::{
-    Policy,
-    backfill::{Pass, Planner, Reservation},
-    machines::{Kind, Machines, Rooms},
+    Inventory, Policy,
+    admission::{Budget, reply},
+    backfill::{PATIENCE, Pass, Planner, Reservation},
+    machines::{Kind, Machines, least},
+    runs::Granted,
 };
 use crate::{
     Key, Record, TicketId, Time, Turn,
     agenda::Agenda,
-    protocol::{Answer, LEASE_RENEWALS, Serial, Terms, Ticket, ToHome, sane},
+    protocol::{Answer, LEASE_RENEWALS, Serial, Terms, Ticket, sane},
 };
 use gridlore_model::{
-    SiteName, codec,
-    job::{Ask, BATCH_WINDOW, GRACE, JobId, MAX_MACHINES, MAX_TIME_LIMIT},
+    SiteName,
+    job::{BATCH_WINDOW, GRACE, JobId},
     text::stable_hash,
 };
 use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
     time::Duration,
 };
 
-/// The memory for one other site's tickets, which is enough for some 200,000 usual ones.
-const TICKET_BYTES_PER_SITE: usize = 256 << 20;
-
+/// What is added to the weight of a guest where the site favours its own users.
+const GUEST_WEIGHT: u64 = 1 << 62;
 /// A place in the queue. Two shares have the same order at every site, so rivals cannot deadlock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Order {
@@ -41,9 +41,19 @@ impl Order {
     pub const FIRST_SOFT: Self = Self { weight: 1, stamp: 0, tie: 0 };
     pub const LAST: Self = Self { weight: u64::MAX, stamp: u64::MAX, tie: u64::MAX };
 
+    pub fn new(ticket: &Ticket, weight: u64, stamp: u64) -> Self {
+        let TicketId { job, is_share } = &ticket.id;
+        let name = job.home.as_str().bytes().chain(job.number.to_le_bytes());
+        Self { weight, stamp, tie: stable_hash(name.chain([u8::from(*is_share)])) }
+    }
+
     /// The first soft place with this weight.
     pub fn first_of(weight: u64) -> Self {
         Self { weight: weight.max(1), ..Self::FIRST_SOFT }
+    }
+
+    pub fn stamp(self) -> u64 {
+        self.stamp
     }
 
     pub fn is_firm(self) -> bool {
@@ -54,7 +64,9 @@ impl Order {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Filed {
     pub(crate) ticket: Ticket,
-    order: Order,
+    pub(super) order: Order,
+    /// Under a batch system, its jobs there.
+    pub(super) pilots: Vec<Serial>,
 }
 
 pub struct Waiter {
@@ -67,6 +79,9 @@ pub struct Waiter {
     /// The start that its home was last told, if it has been told anything. Zero is at once.
     pub told: Option<Option<Time>>,
     pub is_saved: bool,
+    pub is_guest: bool,
+    /// How much longer than usual room is held for it.
+    pub slowness: Duration,
     bytes: usize,
     expires: Option<Time>,
 }
@@ -75,7 +90,10 @@ impl Waiter {
     /// How long it keeps its room, at most.
     pub fn length(&self) -> Duration {
         let is_standing = matches!(self.ticket.terms, Terms::Standing(_));
-        self.ticket.ask.limit + GRACE + if is_standing { BATCH_WINDOW } else { Duration::ZERO }
+        self.slowness
+            + self.ticket.ask.limit
+            + GRACE
+            + if is_standing { BATCH_WINDOW } else { Duration::ZERO }
     }
 
     pub fn answer(&self, answer: Answer, turn: &mut Turn) {
@@ -83,7 +101,7 @@ impl Waiter {
     }
 
     pub fn save(&mut self, order: Order, turn: &mut Turn) {
-        turn.save(Record::Ticket(Filed { ticket: self.ticket.clone(), order }));
+        turn.save(Record::Ticket(Filed { ticket: self.ticket.clone(), order, pilots: Vec::new() }));
         self.is_saved = true;
     }
 }
@@ -100,15 +118,6 @@ pub struct Entry {
     pub waiter: Box<Waiter>,
 }
 
-/// A hold that has been granted.
-pub struct Granted {
-    pub ask: Arc<Ask>,
-    pub is_share: bool,
-    pub is_standing: bool,
-    pub rooms: Rooms,
-    pub booked_until: Time,
-}
-
 pub struct Queue {
     site: SiteName,
     pub entries: BTreeMap<Order, Entry>,
@@ -120,11 +129,7 @@ pub struct Queue {
     arrivals: Vec<Order>,
     shares: BTreeSet<Order>,
     expiries: Agenda<Order>,
-    bytes: BTreeMap<SiteName, usize>,
-}
-
-fn reply(ticket: &Ticket, answer: Answer, turn: &mut Turn) {
-    turn.send(&ticket.id.job.home, ToHome::Answer(ticket.id.clone(), ticket.revision, answer));
+    pub budget: Budget,
 }
 
 impl Queue {
@@ -139,12 +144,8 @@ impl Queue {
             arrivals: Vec::new(),
             shares: BTreeSet::new(),
             expiries: Agenda::default(),
-            bytes: BTreeMap::new(),
+            budget: Budget::default(),
         }
-    }
-
-    pub fn homes(&self) -> impl Iterator<Item = &SiteName> {
-        self.bytes.iter().filter(|(_, bytes)| **bytes > 0).map(|(home, _)| home)
     }
 
     /// Judges every ticket anew, for machines on which nothing is held or reserved.
@@ -157,9 +158,9 @@ impl Queue {
         });
         let restored = restored
             .into_iter()
-            .map(|Filed { ticket, order }| (ticket, order, Some(Time::ZERO), true));
+            .map(|Filed { ticket, order, .. }| (ticket, order, Some(Time::ZERO), true));
         for (ticket, order, from, is_saved) in waiting.chain(restored) {
-            let job = ticket.id.job.clone();
+            let id = ticket.id.clone();
             match self.admit(ticket, machines, turn) {
                 Some(waiter) => {
                     let told = is_saved.then_some(None);
@@ -169,46 +170,39 @@ impl Queue {
                         turn.now,
                     );
                 }
-                None if is_saved => turn.forget(Key::Ticket(job)),
+                None if is_saved => turn.forget(Key::Ticket(id)),
                 None => {}
             }
         }
         self.needs_pass = true;
     }
 
-    /// Refuses what this site cannot take.
     fn admit(&self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) -> Option<Waiter> {
-        let (ask, home) = (&ticket.ask, &ticket.id.job.home);
-        let bytes = 768 + 8 * codec::encode(0, ask).len();
-        let is_full = self.bytes.get(home).unwrap_or(&0) + bytes > TICKET_BYTES_PER_SITE;
-        let wants =
-            if ask.user.site != *home || !machines.inventory.policy.admits(&self.site, &ask.user) {
-                Err(format!("it does not take jobs from {}", ask.user))
-            } else if ask.limit > MAX_TIME_LIMIT || ask.machines() > MAX_MACHINES {
-                Err("the job is too long or too wide".into())
-            } else if is_full && *home != self.site {
-                Err("its queue is full".into())
-            } else {
-                let wants = machines.wants(&self.site, ask);
-                wants.ok_or_else(|| "too few of the machines that it runs jobs on fit".into())
-            };
-        let wants = wants.map_err(|reason| reply(&ticket, Answer::Refused(reason), turn)).ok()?;
-        let (holds, reservation, told, expires) = Default::default();
-        let (from, is_saved) = (Some(Time::ZERO), false);
-        Some(Waiter { ticket, wants, from, holds, reservation, told, is_saved, bytes, expires })
+        let (wants, bytes) = self.budget.admit(&self.site, &ticket, machines, turn)?;
+        let (holds, reservation, told, expires, slowness) = Default::default();
+        let (from, is_saved, is_guest) = (Some(Time::ZERO), false, ticket.id.job.home != self.site);
+        Some(Waiter {
+            ticket,
+            wants,
+            from,
+            holds,
+            reservation,
+            told,
+            is_saved,
+            is_guest,
+            slowness,
+            bytes,
+            expires,
+        })
     }
 
     fn insert(&mut self, order: Order, mut waiter: Box<Waiter>, now: Time) {
-        let cores = waiter.wants.iter().map(|(kind, count)| {
-            let least = kind.iter().map(|choice| choice.need.cores).min();
-            u64::from(least.unwrap_or(1)) * u64::from(*count)
-        });
-        let (least_cores, terms) = (cores.sum(), waiter.ticket.terms);
+        let (least_cores, terms) = (least(&waiter.wants)[0], waiter.ticket.terms);
         let copies = if let Terms::Standing(copies) = terms { copies as f32 } else { 1.0 };
         let work = least_cores as f32 * copies * waiter.ticket.ask.limit.as_secs_f32();
         let expires = now + terms.renewal() * LEASE_RENEWALS;
         self.expiries.set(&order, &mut waiter.expires, Some(expires));
-        *self.bytes.entry(waiter.ticket.id.job.home.clone()).or_default() += waiter.bytes;
+        self.budget.add(&waiter.ticket, waiter.bytes);
         self.stamp = self.stamp.max(order.stamp);
         self.places.insert(waiter.ticket.id.clone(), order);
         self.arrivals.push(order);
@@ -223,9 +217,7 @@ impl Queue {
         self.places.remove(&waiter.ticket.id);
         self.shares.remove(&order);
         self.expiries.set(&order, &mut waiter.expires, None);
-        if let Some(bytes) = self.bytes.get_mut(&waiter.ticket.id.job.home) {
-            *bytes -= waiter.bytes;
-        }
+        self.budget.remove(&waiter.ticket, waiter.bytes);
         // A firm ticket may have kept later ones from reserving.
         self.needs_pass |= self.planner.unreserve(order, &mut waiter, machines, now).is_some()
             || (order.is_firm() && waiter.ticket.ask.machines() > 1);
@@ -242,27 +234,30 @@ impl Queue {
         let Some(mut waiter) = self.lift(order, machines, turn.now) else { return };
         self.drop_holds(&mut waiter, machines, turn.now);
         if waiter.is_saved {
-            turn.forget(Key::Ticket(waiter.ticket.id.job));
+            turn.forget(Key::Ticket(waiter.ticket.id));
         }
     }
 
     /// A ticket keeps its stamp, except that it joins the firm ones at their end.
-    fn order(&self, ticket: &Ticket, old: Option<Order>, policy: Policy) -> Order {
-        let (job, next) = (&ticket.id.job, self.stamp.saturating_add(1));
-        let is_firm = ticket.is_aged || policy != Policy::Adaptive;
+    fn order(&self, ticket: &Ticket, old: Option<Order>, inventory: &Inventory) -> Order {
+        let is_adaptive = inventory.queueing.policy == Policy::Adaptive;
+        let comes_last = inventory.terms.favours_own_users && ticket.id.job.home != self.site;
+        let is_firm = ticket.is_aged || !(is_adaptive || comes_last);
         let (is_firm, stamp) = match (ticket.terms, old) {
             (Terms::Share { stamp, .. }, _) => (is_firm, stamp),
             (_, Some(old)) if old.is_firm() || !is_firm => (old.is_firm(), old.stamp),
-            _ => (is_firm, next),
+            _ => (is_firm, self.stamp.saturating_add(1)),
         };
-        let name = job.home.as_str().bytes().chain(job.number.to_le_bytes());
-        let tie = stable_hash(name.chain([u8::from(ticket.id.is_share)]));
-        Order { weight: if is_firm { 0 } else { ticket.weight.max(1) }, stamp, tie }
+        let weight = if is_adaptive { ticket.weight.clamp(1, GUEST_WEIGHT - 1) } else { 1 };
+        Order::new(
+            ticket,
+            if is_firm { 0 } else { weight + u64::from(comes_last) * GUEST_WEIGHT },
+            stamp,
+        )
     }
-
     pub fn file(&mut self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) {
         let (now, old) = (turn.now, self.places.get(&ticket.id).copied());
-        let order = self.order(&ticket, old, machines.inventory.queueing.policy);
+        let order = self.order(&ticket, old, &machines.inventory);
         let from = match ticket.terms {
             Terms::Share { from, .. } => from.map(|wait| now + sane(wait)),
             _ => Some(Time::ZERO),
@@ -280,7 +275,24 @@ impl Queue {
             known.ask == ticket.ask
                 && std::mem::discriminant(&known.terms) == std::mem::discriminant(&ticket.terms)
         };
-        let mut waiter = match (old, known.is_some_and(is_alike)) {
+        let is_alike = known.is_some_and(is_alike);
+        // A ticket that is only renewed keeps its reservation.
+        if is_alike
+            && !is_share
+            && old == Some(order)
+            && let Some(Entry { waiter, needs_look, .. }) = self.entries.get_mut(&order)
+            && waiter.ticket.terms == ticket.terms
+        {
+            self.expiries.set(
+                &order,
+                &mut waiter.expires,
+                Some(now + ticket.terms.renewal() * LEASE_RENEWALS),
+            );
+            (waiter.ticket, waiter.told, *needs_look) = (ticket, None, true);
+            waiter.holds.iter().for_each(|hold| self.planner.offer(waiter, *hold, turn));
+            return self.arrivals.push(order);
+        }
+        let mut waiter = match (old, is_alike) {
             (Some(old), true) => {
                 let Some(mut waiter) = self.lift(old, machines, now) else { return };
                 (waiter.ticket, waiter.told) = (ticket, None);
@@ -333,13 +345,16 @@ impl Queue {
 
     pub fn drop_hold(&mut self, job: &JobId, id: Serial, machines: &mut Machines, now: Time) {
         let Some(hold) = self.planner.take_hold(job, id) else { return };
-        machines.give_back(now, hold.booked_until, &hold.rooms);
+        machines.give_back(now, hold.booked_until, &hold.rooms, hold.is_guest);
         if let Some(order) = self.places.get(&hold.ticket)
             && let Some(entry) = self.entries.get_mut(order)
         {
             entry.waiter.holds.retain(|held| *held != id);
             entry.needs_look = true;
             self.arrivals.push(*order);
+            if order.is_firm() && !hold.ticket.is_share {
+                self.planner.pass_over(&job.home, *order);
+            }
         }
         self.needs_pass = true;
     }
@@ -352,7 +367,9 @@ impl Queue {
         machines: &mut Machines,
         turn: &mut Turn,
     ) -> Option<Granted> {
-        let (now, hold) = (turn.now, self.planner.take_hold(job, id)?);
+        let (now, hold) = (turn.now, self.planner.take_hold(job, id));
+        self.planner.time_grant(&job.home, hold.as_ref().map(|hold| now - hold.since));
+        let hold = hold?;
         let order = self.places[&hold.ticket];
         let waiter = &mut self.entries.get_mut(&order)?.waiter;
         waiter.holds.retain(|held| *held != id);
@@ -366,17 +383,26 @@ impl Queue {
             (matches!(terms, Terms::Standing(_)), machines.inventory.queueing.policy);
         if !is_standing {
             self.remove(order, machines, turn);
-        } else if order.is_firm() && policy == Policy::Adaptive {
+        } else if order.is_firm() && (policy == Policy::Adaptive || waiter.ticket.is_aged) {
             // Having aged gets an array one turn, and not the whole site.
             let mut waiter = self.lift(order, machines, now)?;
             waiter.ticket.is_aged = false;
-            let order = self.order(&waiter.ticket, None, policy);
+            let order = self.order(&waiter.ticket, None, &machines.inventory);
             waiter.told = None;
             self.insert(order, waiter, now);
         } else if terms == Terms::Standing(waiter.holds.len() as u32 + 1) {
             self.needs_pass = true;
         }
-        Some(Granted { ask, is_share, is_standing, rooms: hold.rooms, booked_until })
+        let placements = machines.placements(&ask, &hold.rooms);
+        Some(Granted {
+            ask,
+            is_share,
+            is_standing,
+            placements,
+            rooms: hold.rooms,
+            booked_until,
+            pilot: None,
+        })
     }
 
     fn unreserve_from(&mut self, first: Order, machines: &mut Machines, now: Time) {
@@ -388,7 +414,9 @@ impl Queue {
     }
 
     fn pass(&mut self, machines: &mut Machines, turn: &mut Turn) {
-        self.unreserve_from(Order::FIRST_SOFT, machines, turn.now);
+        let is_back = |home: &SiteName, _: &mut Order| turn.silence(home) < PATIENCE;
+        let first = self.planner.passed_over.extract_if(.., is_back).map(|(_, order)| order).min();
+        self.unreserve_from(first.unwrap_or(Order::FIRST_SOFT), machines, turn.now);
         let (mut pass, mut rest) = (Pass::new(&mut self.planner, machines, turn), Order::LAST);
         for (order, entry) in &mut self.entries {
             if pass.is_over(*order) {

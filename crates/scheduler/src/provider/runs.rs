@@ -1,13 +1,10 @@
 //! The attempts that were granted to this site, until their homes have collected their endings.
 
-use super::{
-    machines::{Machines, Rooms},
-    queue::Granted,
-};
+use super::machines::{Machines, Rooms};
 use crate::{
-    Host, Key, Placement, Record, Time, Turn,
+    Host, Key, Note, Placement, Record, Time, Turn,
     agenda::Agenda,
-    protocol::{KEEP_ENDING, Progress, ToHome},
+    protocol::{KEEP_ENDING, Progress, Serial, ToHome},
 };
 use gridlore_model::{
     SiteName,
@@ -34,9 +31,24 @@ pub struct Run {
     /// All its ranks, here and elsewhere, in order. `None` while it waits for the other sites.
     pub hosts: Option<Arc<[Host]>>,
     pub since: Time,
-    booked_until: Time,
+    pub booked_until: Time,
+    /// Under a batch system, the job there that has its room.
+    pub pilot: Option<Serial>,
     pub is_stopping: bool,
+    /// Why the site itself is stopping it.
+    eviction: Option<String>,
     pub ended: Option<(Time, Vec<Ending>)>,
+}
+
+/// A hold that has been granted.
+pub struct Granted {
+    pub ask: Arc<Ask>,
+    pub is_share: bool,
+    pub is_standing: bool,
+    pub placements: Arc<[Placement]>,
+    pub rooms: Rooms,
+    pub booked_until: Time,
+    pub pilot: Option<Serial>,
 }
 
 struct Entry {
@@ -45,16 +57,16 @@ struct Entry {
     due: Option<Time>,
 }
 
-#[derive(Default)]
 pub struct Runs {
+    site: SiteName,
     entries: BTreeMap<Attempt, Entry>,
     /// When to give up on a share, or to tell an ending again.
     agenda: Agenda<Attempt>,
 }
 
 impl Runs {
-    pub fn new(now: Time, runs: Vec<Run>) -> Self {
-        let mut this = Self::default();
+    pub fn new(site: SiteName, now: Time, runs: Vec<Run>) -> Self {
+        let mut this = Self { site, entries: BTreeMap::new(), agenda: Agenda::default() };
         runs.into_iter().for_each(|run| this.insert(now, run, Rooms::new()));
         this
     }
@@ -79,28 +91,34 @@ impl Runs {
     }
 
     pub fn rebook(&mut self, now: Time, machines: &mut Machines) {
-        for entry in self.entries.values_mut().filter(|entry| entry.run.ended.is_none()) {
+        for entry in self
+            .entries
+            .values_mut()
+            .filter(|entry| entry.run.ended.is_none() && entry.run.pilot.is_none())
+        {
             entry.rooms = machines.rooms(&entry.run.placements);
-            machines.take(now, entry.run.booked_until, &entry.rooms);
+            machines.take(
+                now,
+                entry.run.booked_until,
+                &entry.rooms,
+                entry.run.ask.user.site != self.site,
+            );
         }
     }
 
     pub fn begin(
         &mut self,
-        site: &SiteName,
         attempt: Attempt,
-        Granted { ask, is_share, is_standing, rooms, booked_until }: Granted,
+        Granted { ask, is_share, is_standing, placements, rooms, booked_until, pilot }: Granted,
         (launch, tasks): (Arc<Launch>, Option<Range<u32>>),
-        machines: &Machines,
         turn: &mut Turn,
     ) {
-        let placements = machines.placements(&ask, &rooms);
         // The calendar has allowed for a batch only under a standing ticket.
-        let most = if is_standing && rooms.len() == 1 { MAX_BATCH } else { 1 };
+        let most = if is_standing && placements.len() == 1 { MAX_BATCH } else { 1 };
         let tasks = tasks.map(|tasks| {
             tasks.start..tasks.start.saturating_add((tasks.len() as u32).clamp(1, most))
         });
-        let hosts = placements.iter().map(|placement| placement.host(site));
+        let hosts = placements.iter().map(|placement| placement.host(&self.site));
         let run = Run {
             attempt,
             ask,
@@ -111,7 +129,9 @@ impl Runs {
             placements,
             since: turn.now,
             booked_until,
+            pilot,
             is_stopping: false,
+            eviction: None,
             ended: None,
         };
         turn.save(Record::Run(run.clone()));
@@ -146,6 +166,25 @@ impl Runs {
         false
     }
 
+    /// Stops the attempts of the users whom the site has banned.
+    pub fn evict(&mut self, machines: &mut Machines, turn: &mut Turn) {
+        let is_banned = |run: &&mut Run| {
+            machines.inventory.policy.banned.iter().any(|banned| banned.covers(&run.ask.user))
+        };
+        let live = self
+            .entries
+            .values_mut()
+            .map(|entry| &mut entry.run)
+            .filter(|run| run.ended.is_none() && !run.is_stopping);
+        let mark = |run: &mut Run| {
+            run.eviction = Some(format!("{} has banned {}", self.site, run.ask.user));
+            run.attempt.clone()
+        };
+        for attempt in live.filter(is_banned).map(mark).collect::<Vec<_>>() {
+            self.stop(&attempt, machines, turn);
+        }
+    }
+
     pub fn close(&mut self, attempt: &Attempt, early: Vec<Ending>, turn: &mut Turn) {
         if let Some(Entry { run: run @ Run { early: None, ended: None, .. }, .. }) =
             self.entries.get_mut(attempt)
@@ -163,7 +202,7 @@ impl Runs {
     pub fn end(
         &mut self,
         attempt: &Attempt,
-        endings: Vec<Ending>,
+        mut endings: Vec<Ending>,
         ago: Duration,
         machines: &mut Machines,
         turn: &mut Turn,
@@ -173,8 +212,17 @@ impl Runs {
         else {
             return false;
         };
-        machines.give_back(turn.now, run.booked_until, &std::mem::take(rooms));
+        machines.give_back(
+            turn.now,
+            run.booked_until,
+            &std::mem::take(rooms),
+            run.ask.user.site != self.site,
+        );
+        if let Some((last @ Ending::Cancelled, why)) = endings.last_mut().zip(run.eviction.take()) {
+            *last = Ending::Evicted(why);
+        }
         run.ended = Some((turn.now.saturating_sub(ago).max(run.since), endings));
+        turn.step.notes.push(Note::Ended(Box::new(run.clone())));
         run.launch = Arc::default();
         turn.save(Record::Run(run.clone()));
         self.agenda.set(attempt, due, Some(turn.now + FIRST_REMINDER));

@@ -49,6 +49,7 @@ impl World<'_> {
             self.agenda.push(Reverse((wake, at, None)));
         }
         self.step.changes.clear();
+        self.step.notes.clear();
         for (to, message) in self.step.messages.drain(..) {
             let to = number(&to);
             self.schedule.messages[if matches!(message, Message::ToHome(_)) { to } else { at }] +=
@@ -61,6 +62,8 @@ impl World<'_> {
             let spans = run.hosts.is_some_and(|hosts| hosts.len() > 1);
             let length =
                 self.workload.jobs[job].1.run * self.split.filter(|_| spans).unwrap_or(1.0);
+            // The home's own share waits until the word to start has reached the others.
+            let now = if spans && at == number(&run.attempt.job.home) { now + DELAY } else { now };
             let (end, cores) = (now + Duration::from_secs_f64(length), run.placements[0].cores);
             self.schedule.stints.push(Stint {
                 job,

@@ -1,0 +1,116 @@
+//! The list of a tree's files, and the rules that keep it inside its folder.
+
+use crate::{CHUNK_BYTES, invalid, verified};
+use gridlore_model::{
+    codec,
+    job::{Chunk, Tree},
+};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::HashMap,
+    io,
+    path::{Component, Path},
+};
+
+pub(crate) const FORMAT: u8 = 1;
+/// Enough for some 500,000 files, or 3 TB.
+pub(crate) const MAX_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    File(Vec<Chunk>),
+    Folder,
+    Link(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Names joined by `/`.
+    pub path: String,
+    pub mode: u32,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub entries: Vec<Entry>,
+}
+
+/// A path that a user names, as a manifest has it. The folder itself is `.`.
+pub fn relative(path: &Path) -> Option<String> {
+    let names =
+        path.components().filter(|part| *part != Component::CurDir).map(|part| match part {
+            Component::Normal(name) => name.to_str(),
+            _ => None,
+        });
+    let joined = names.collect::<Option<Vec<_>>>()?.join("/");
+    (!path.as_os_str().is_empty()).then(|| if joined.is_empty() { ".".into() } else { joined })
+}
+
+/// Whether a link stays in the tree. It may go up only at its start, where no other link is in the way.
+pub(crate) fn stays_inside(path: &str, target: &str) -> bool {
+    let mut parts =
+        Path::new(target).components().filter(|part| *part != Component::CurDir).peekable();
+    let up = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
+    !target.is_empty()
+        && up <= path.matches('/').count()
+        && parts.all(|part| matches!(part, Component::Normal(_)))
+}
+
+impl Entry {
+    pub fn is_within(&self, path: &str) -> bool {
+        path == "."
+            || self
+                .path
+                .strip_prefix(path)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+}
+
+impl Manifest {
+    pub fn read(
+        tree: &Tree,
+        source: &mut dyn FnMut(&Chunk) -> io::Result<Vec<u8>>,
+    ) -> io::Result<Self> {
+        if tree.manifest.len() > MAX_BYTES / CHUNK_BYTES {
+            return Err(invalid("the list of files is too long"));
+        }
+        let mut bytes = Vec::new();
+        for chunk in &tree.manifest {
+            bytes.extend(verified(chunk, source(chunk)?)?);
+        }
+        let this: Self = codec::decode(FORMAT, &bytes)?;
+        let is_as_stated =
+            this.chunks().map(|chunk| u64::from(chunk.length)).sum::<u64>() == tree.bytes;
+        this.check().and(
+            is_as_stated
+                .then_some(this)
+                .ok_or_else(|| invalid("the files are not of the stated size")),
+        )
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
+        self.entries
+            .iter()
+            .flat_map(|entry| if let Kind::File(chunks) = &entry.kind { &chunks[..] } else { &[] })
+    }
+
+    pub(crate) fn check(&self) -> io::Result<()> {
+        let kinds: HashMap<&str, &Kind> =
+            self.entries.iter().map(|entry| (&*entry.path, &entry.kind)).collect();
+        let is_sound = |Entry { path, kind, .. }: &&Entry| {
+            let mut above = path.match_indices('/').filter_map(|(at, _)| kinds.get(&path[..at]));
+            path.split('/').all(|name| !["", ".", ".."].contains(&name))
+                && above.all(|kind| **kind == Kind::Folder)
+                && !matches!(kind, Kind::Link(target) if !stays_inside(path, target))
+        };
+        match self.entries.iter().find(|entry| !is_sound(entry)) {
+            Some(entry) => Err(invalid(format!("{:?} would lead out of the folder", entry.path))),
+            None if kinds.len() < self.entries.len() => Err(invalid("a file is listed twice")),
+            None if self.chunks().any(|chunk| chunk.length as usize > CHUNK_BYTES) => {
+                Err(invalid("a chunk is too large"))
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Reads files into chunks.
+
+use crate::{
+    CHUNK_BYTES, at, chunk, invalid,
+    manifest::{Entry, FORMAT, Kind, MAX_BYTES, Manifest, stays_inside},
+};
+use gridlore_model::{
+    codec,
+    job::{Chunk, Tree},
+};
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+use walkdir::WalkDir;
+
+const MAX_NOTES: usize = 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// The user names the paths, so those may be links. Anything that cannot be sent is an error.
+    User,
+    /// A job has left them, and has no process any more. No link is followed, and what cannot be
+    /// sent is left out with a note.
+    Job,
+}
+
+type Sink<'a> = &'a mut dyn FnMut(Chunk, &[u8]) -> io::Result<()>;
+
+/// About how many bytes [`pack`] will read.
+pub fn size(root: &Path, paths: &[String]) -> u64 {
+    let found = paths.iter().flat_map(|path| WalkDir::new(root.join(path))).flatten();
+    found
+        .filter_map(|entry| fs::metadata(entry.path()).ok())
+        .filter(fs::Metadata::is_file)
+        .map(|file| file.len())
+        .sum()
+}
+
+fn cut(mut reader: impl Read, buffer: &mut Vec<u8>, sink: Sink) -> io::Result<Vec<Chunk>> {
+    let mut chunks = Vec::new();
+    loop {
+        buffer.clear();
+        if reader.by_ref().take(CHUNK_BYTES as u64).read_to_end(buffer)? == 0 {
+            return Ok(chunks);
+        }
+        chunks.push(chunk(buffer));
+        sink(chunks[chunks.len() - 1], buffer)?;
+    }
+}
+
+/// `Ok(Err(_))` is something that cannot be sent.
+fn entry(
+    found: &walkdir::DirEntry,
+    path: &str,
+    origin: Origin,
+    buffer: &mut Vec<u8>,
+    sink: Sink,
+) -> io::Result<Result<Entry, String>> {
+    let is_named = origin == Origin::User && found.depth() == 0;
+    let about =
+        if is_named { fs::metadata(found.path()) } else { fs::symlink_metadata(found.path()) }?;
+    let kind = if about.is_dir() {
+        Kind::Folder
+    } else if about.is_file() {
+        match File::open(found.path()) {
+            Ok(file) => Kind::File(cut(file, buffer, sink)?),
+            Err(error) => return Ok(Err(error.to_string())),
+        }
+    } else if about.is_symlink() {
+        match fs::read_link(found.path())?.to_str().filter(|target| stays_inside(path, target)) {
+            Some(target) => Kind::Link(target.into()),
+            None => return Ok(Err("it is a link that leads out of the working folder".into())),
+        }
+    } else {
+        return Ok(Err("it is not a file, a folder or a link".into()));
+    };
+    Ok(Ok(Entry { path: path.into(), mode: about.permissions().mode() & 0o777, kind }))
+}
+
+/// Gives `sink` every chunk of the files at `paths`, which are as [`crate::relative`] makes them.
+pub fn pack(
+    root: &Path,
+    paths: &[String],
+    origin: Origin,
+    sink: Sink,
+) -> io::Result<(Tree, Vec<String>)> {
+    let (mut entries, mut notes, mut buffer) =
+        (BTreeMap::new(), Vec::new(), Vec::with_capacity(CHUNK_BYTES));
+    let mut leave_out = |path: &Path, cause: String| {
+        let said = format!("{}: {cause}", path.strip_prefix(root).unwrap_or(path).display());
+        notes.extend((notes.len() < MAX_NOTES).then(|| said.clone()));
+        if origin == Origin::User { Err(invalid(said)) } else { Ok(()) }
+    };
+    for named in paths {
+        let is_behind_link = Path::new(named)
+            .ancestors()
+            .skip(1)
+            .any(|above| above != Path::new("") && root.join(above).is_symlink());
+        if origin == Origin::Job && (is_behind_link || crate::relative(Path::new(named)).is_none())
+        {
+            leave_out(Path::new(named), "it is behind a link".into())?;
+            continue;
+        }
+        for found in WalkDir::new(root.join(named)).follow_root_links(origin == Origin::User) {
+            let found = match found {
+                Ok(found) => found,
+                // The caller knows whether another rank or task made it.
+                Err(error) if origin == Origin::Job && error.depth() == 0 => continue,
+                Err(error) => {
+                    leave_out(
+                        error.path().unwrap_or(root),
+                        error.io_error().map_or(error.to_string(), ToString::to_string),
+                    )?;
+                    continue;
+                }
+            };
+            match found
+                .path()
+                .strip_prefix(root)
+                .ok()
+                .map(|below| crate::relative(&Path::new(".").join(below)))
+            {
+                Some(Some(path)) if path == "." || entries.contains_key(&path) => {}
+                Some(Some(path)) => match entry(&found, &path, origin, &mut buffer, sink)
+                    .map_err(at(Path::new(&path)))?
+                {
+                    Ok(entry) => _ = entries.insert(path, entry),
+                    Err(cause) => leave_out(found.path(), cause)?,
+                },
+                _ => leave_out(found.path(), "its name is not UTF-8".into())?,
+            }
+        }
+    }
+    let manifest = Manifest { entries: entries.into_values().collect() };
+    let (listed, bytes) = (
+        codec::encode(FORMAT, &manifest),
+        manifest.chunks().map(|chunk| u64::from(chunk.length)).sum(),
+    );
+    if listed.len() > MAX_BYTES {
+        return Err(invalid("there are too many files; send an archive of them"));
+    }
+    manifest.check()?;
+    Ok((Tree { manifest: cut(&listed[..], &mut buffer, sink)?, bytes }, notes))
+}

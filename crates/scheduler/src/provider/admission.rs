@@ -1,0 +1,80 @@
+//! Which tickets a site takes.
+
+use super::machines::{Kind, Machines, least};
+use crate::{
+    Note, Turn,
+    protocol::{Answer, Ticket, ToHome},
+};
+use gridlore_model::{
+    SiteName, codec,
+    job::{MAX_MACHINES, MAX_TIME_LIMIT},
+};
+use std::collections::BTreeMap;
+
+/// The memory for one other site's tickets, which is enough for some 200,000 usual ones.
+const BYTES_PER_SITE: usize = 256 << 20;
+
+pub fn reply(ticket: &Ticket, answer: Answer, turn: &mut Turn) {
+    turn.send(&ticket.id.job.home, ToHome::Answer(ticket.id.clone(), ticket.revision, answer));
+}
+
+pub fn refuse(ticket: &Ticket, reason: String, turn: &mut Turn) {
+    turn.step.notes.push(Note::Refused(
+        ticket.id.job.clone(),
+        ticket.ask.user.clone(),
+        reason.clone(),
+    ));
+    reply(ticket, Answer::Refused(reason), turn);
+}
+
+/// About how much memory each home's tickets take.
+#[derive(Default)]
+pub struct Budget(BTreeMap<SiteName, usize>);
+
+impl Budget {
+    pub fn homes(&self) -> impl Iterator<Item = &SiteName> {
+        self.0.iter().filter(|(_, bytes)| **bytes > 0).map(|(home, _)| home)
+    }
+
+    pub fn add(&mut self, ticket: &Ticket, bytes: usize) {
+        *self.0.entry(ticket.id.job.home.clone()).or_default() += bytes;
+    }
+
+    pub fn remove(&mut self, ticket: &Ticket, bytes: usize) {
+        self.0.get_mut(&ticket.id.job.home).into_iter().for_each(|used| *used -= bytes);
+    }
+
+    /// What a ticket wants of the machines, and the memory that it takes. It refuses what the site cannot take.
+    pub fn admit(
+        &self,
+        site: &SiteName,
+        ticket: &Ticket,
+        machines: &mut Machines,
+        turn: &mut Turn,
+    ) -> Option<(Vec<(Kind, u32)>, usize)> {
+        let (ask, home) = (&ticket.ask, &ticket.id.job.home);
+        let bytes = 768 + 8 * codec::encode(0, ask).len();
+        let mut judge = || {
+            if ask.user.site != *home || ask.limit > MAX_TIME_LIMIT || ask.machines() > MAX_MACHINES
+            {
+                return Err("the ticket is not valid".into());
+            } else if home != site && self.0.get(home).unwrap_or(&0) + bytes > BYTES_PER_SITE {
+                return Err("its queue is full".into());
+            }
+            machines.inventory.policy.refusal(site, ask).map_or(Ok(()), Err)?;
+            let wants = machines
+                .wants(site, ask)
+                .ok_or("too few of the machines that it runs jobs on fit")?;
+            match (least(&wants), machines.inventory.policy.limits.cores) {
+                ([cores, _], Some(most)) if cores > most.into() => {
+                    Err(format!("it allows a job at most {most} cores"))
+                }
+                (least, _) if home != site && !machines.is_within_share(least, true) => {
+                    Err("it is more than guests may have there".into())
+                }
+                _ => Ok((wants, bytes)),
+            }
+        };
+        judge().map_err(|reason: String| refuse(ticket, reason, turn)).ok()
+    }
+}
