@@ -3,7 +3,7 @@
 mod job;
 mod sim;
 
-pub use job::{Job, Needs};
+pub use job::{Job, Needs, begin};
 pub use sim::{Sim, SimFaults, SimNetwork, SimTrace};
 
 use clap::{Args, Parser, Subcommand};
@@ -75,6 +75,32 @@ pub enum Command {
         #[arg(required = true)]
         guests: Vec<Guests>,
     },
+    /// Stop the jobs of some users or sites now, and take no more of them
+    Ban {
+        /// SITE, USER@SITE, or '*' for everyone
+        #[arg(required = true)]
+        who: Vec<Guests>,
+    },
+    /// Lift a ban
+    Unban {
+        #[arg(required = true)]
+        who: Vec<Guests>,
+    },
+    /// Start no more jobs on some machines, such as gpu[01-04]
+    Drain {
+        #[arg(required = true)]
+        machines: Vec<String>,
+    },
+    /// Put drained machines back to use
+    Undrain {
+        #[arg(required = true)]
+        machines: Vec<String>,
+    },
+    /// Leave the federation, for good
+    Leave {
+        /// This site's name, to confirm
+        name: SiteName,
+    },
     /// Add descriptions, or replace those of the same file names
     Load {
         /// RDF, spreadsheets, slurm.conf, or listings from Slurm, HTCondor, Kubernetes, PBS, GLUE2, hwloc or Grid'5000; or folders of them
@@ -86,7 +112,7 @@ pub enum Command {
     },
     /// Remove a description, by its file's or folder's name
     Unload { name: String },
-    /// Print the machines that `load` would read
+    /// Print the machines that `load` would read, or what a batch script asks for
     Inspect {
         #[arg(required = true)]
         paths: Vec<PathBuf>,
@@ -112,7 +138,7 @@ pub enum Command {
   gridlore run --machines 6 --span-sites -- sh -c 'echo $GRIDLORE_RANK of $GRIDLORE_HOSTS'
   gridlore run --array 100 --retries 2 -- sh -c 'echo $GRIDLORE_INDEX'")]
     Run(Job),
-    /// Queue a job, and print its id
+    /// Queue a command or a batch script, and print its id
     Submit(Job),
     /// Show each site's use and queue
     Sites,
@@ -133,6 +159,8 @@ pub enum Command {
         #[arg(short, long)]
         follow: bool,
     },
+    /// Bring the outputs of a job that has ended into this folder
+    Fetch { id: String },
     /// Stop a job, or take it out of the queue
     Cancel { id: String },
     /// Run a federation on this host
@@ -145,6 +173,12 @@ pub enum Command {
     Supervise,
     #[command(hide = true, name = gridlore_service::sparql::WORKER)]
     SparqlWorker,
+    #[command(hide = true, name = gridlore_service::slurm::PILOT)]
+    Pilot {
+        folder: PathBuf,
+        #[arg(value_parser = parse_duration)]
+        patience: Duration,
+    },
 }
 
 #[derive(Args)]

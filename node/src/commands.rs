@@ -1,12 +1,15 @@
 //! One module for each family of commands. Each turns arguments into a request, and shows the answer.
 
+pub mod autonomy;
 pub mod demo;
+pub mod files;
 pub mod find;
 pub mod jobs;
 pub mod knowledge;
 pub mod sim;
 pub mod site;
 pub mod sparql;
+pub mod submission;
 pub mod terms;
 pub mod testnet;
 pub mod trace;

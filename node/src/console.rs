@@ -39,6 +39,8 @@ pub fn write_out(bytes: &[u8]) {
     }
 }
 
+const BAR: usize = 20;
+
 /// How far a long run has come. A terminal gets one line that changes, and a log a line now and then.
 pub struct Progress {
     what: String,
@@ -57,7 +59,8 @@ impl Progress {
     pub fn show(&mut self, share: f64) {
         if self.next <= Instant::now() {
             let end = if io::stderr().is_terminal() { '\r' } else { '\n' };
-            let _ = write!(io::stderr(), "{}: {:.0}%{end}", self.what, share * 100.0);
+            let bar = "#".repeat((share.clamp(0.0, 1.0) * BAR as f64) as usize);
+            let _ = write!(io::stderr(), "{}: [{bar:BAR$}] {:.0}%{end}", self.what, share * 100.0);
             self.next = Self::next_time();
         }
     }
@@ -66,7 +69,7 @@ impl Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         if io::stderr().is_terminal() {
-            let _ = write!(io::stderr(), "{:1$}\r", "", self.what.len() + 6);
+            let _ = write!(io::stderr(), "{:1$}\r", "", self.what.len() + BAR + 9);
         }
     }
 }

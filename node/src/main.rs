@@ -7,7 +7,10 @@ mod show;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
-use commands::{demo, find, jobs, knowledge, sim, site, sparql, terms, testnet, trace};
+use commands::{
+    autonomy, demo, files, find, jobs, knowledge, sim, site, sparql, submission, terms, testnet,
+    trace,
+};
 use console::{Console, Exit};
 use gridlore_service::{Context, Folder, Result};
 use std::process::ExitCode;
@@ -41,6 +44,15 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Sites => site::list(console, &folder()?),
         Command::Allow { guests } => site::set_guests(console, &folder()?, guests, Vec::new()),
         Command::Deny { guests } => site::set_guests(console, &folder()?, Vec::new(), guests),
+        Command::Ban { who } => autonomy::ban(console, &folder()?, who, true),
+        Command::Unban { who } => autonomy::ban(console, &folder()?, who, false),
+        Command::Drain { machines } => autonomy::drain(console, &folder()?, machines, true),
+        Command::Undrain { machines } => autonomy::drain(console, &folder()?, machines, false),
+        Command::Leave { name } => autonomy::leave(console, &folder()?, &name),
+        Command::Fetch { id } => files::fetch(console, &folder()?, &id),
+        Command::Pilot { folder, patience } => gridlore_service::slurm::serve(folder, patience)
+            .doing("run on this node")
+            .map(|()| Exit::SUCCESS),
         Command::Load { paths, host } => knowledge::load(console, &folder()?, &paths, host),
         Command::Unload { name } => knowledge::unload(console, &folder()?, name),
         Command::Inspect { paths } => knowledge::inspect(console, &paths),
@@ -48,7 +60,7 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Terms { text } => terms::run(console, &folder()?, text.unwrap_or_default()),
         Command::Sparql(options) => sparql::run(console, &folder()?, options),
         Command::Run(options) => jobs::run(console, &folder()?, options),
-        Command::Submit(options) => jobs::submit(console, &folder()?, options),
+        Command::Submit(options) => submission::submit(console, &folder()?, options),
         Command::Jobs { all } => jobs::list(console, &folder()?, all),
         Command::Status { id } => jobs::status(console, &folder()?, id),
         Command::Wait { id } => jobs::wait(console, &folder()?, id),

@@ -100,7 +100,12 @@ pub fn queue() {
             };
             let launch =
                 Launch { command: vec!["sleep".into(), "9999".into()], ..Launch::default() };
-            let machines = Machines::Alike { condition: None, count: 1, may_span: false };
+            let machines = Machines::Alike {
+                condition: None,
+                count: 1,
+                may_span: false,
+                features: Vec::new(),
+            };
             let (limit, begin) = (
                 DEFAULT_TIME_LIMIT + Duration::from_secs(60 * (index as u64 % 100)),
                 Duration::ZERO,
@@ -108,6 +113,7 @@ pub fn queue() {
             client
                 .call(Submit {
                     machines,
+                    throttle: None,
                     resources,
                     limit,
                     launch,

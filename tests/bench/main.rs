@@ -2,6 +2,7 @@
 
 mod faults;
 mod federation;
+mod files;
 mod groups;
 mod htcondor;
 mod hyperqueue;
@@ -16,7 +17,7 @@ const MACHINES: usize = 100_000;
 const SITES: usize = 32;
 const SEED: u64 = 2027;
 
-const PARTS: [(&str, fn()); 8] = [
+const PARTS: [(&str, fn()); 9] = [
     ("rivals", rivals::run),
     ("groups", groups::run),
     ("faults", faults::run),
@@ -24,6 +25,7 @@ const PARTS: [(&str, fn()); 8] = [
     ("model", scale::model),
     ("jobs", jobs::rivals),
     ("queue", jobs::queue),
+    ("files", files::run),
     ("churn", scale::churn),
 ];
 

@@ -106,7 +106,7 @@ fn clocks_that_are_fast_slow_or_set_back_change_nothing() {
     let skewed = |name: &str, offset: &str| {
         let clock = format!("FAKETIME={offset}");
         let program = ["env", &preload, &clock, "DONT_FAKE_MONOTONIC=1", PROGRAM];
-        Site { folder: root.path().join(name), program: program.map(Into::into).into() }
+        Site { program: program.map(Into::into).into(), ..Site::at(root.path().join(name)) }
     };
     let (fast, slow) = (skewed("fast", "+10m"), skewed("slow", "-10m"));
     let describe = |site: &Site, name: &str| {

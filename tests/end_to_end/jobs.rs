@@ -178,3 +178,10 @@ fn an_array_lists_its_failures_and_a_wide_job_names_the_rank_that_ended_it() {
     site.shell(&["--machines", "2"], "[ $GRIDLORE_RANK = 1 ] && exit 7; sleep 60")
         .fails(7, "rank 1 on a2 at a ends the job");
 }
+
+#[test]
+fn the_tasks_that_fail_at_one_site_are_tried_at_another() {
+    let net =
+        Testnet::up(&[("a/m.csv", "name,cores\na1,4\n"), ("b/m.csv", "name,cores\nb1,4\n")], &[]);
+    net.site("a").shell(&["--array", "4", "--retries", "20"], "[ $GRIDLORE_SITE != a ]").ok();
+}

@@ -1,12 +1,16 @@
 //! The product from outside: real peers on loopback or in network namespaces, and real jobs.
 
+mod autonomy;
 mod discovery;
 mod federation;
+mod files;
 mod grid5000;
 mod jobs;
 mod knowledge;
 mod namespaces;
 mod sandbox;
+mod scripts;
+mod slurm;
 mod support;
 mod traces;
 mod wide;

@@ -75,26 +75,20 @@ impl Hosts {
         self.names = write(&self.root.path().join("hosts"), &format!("{names}\n"));
     }
 
-    pub fn site(&self, host: usize) -> Site {
+    /// The words that run a program on a host.
+    pub fn enter(&self, host: usize) -> Vec<String> {
         // `ip netns exec` gives the command mounts of its own.
         let with_names = format!("mount --bind {} /etc/hosts && exec \"$@\"", self.names);
-        let program = [
-            "ip",
-            "netns",
-            "exec",
-            &format!("{}-{host}", self.prefix),
-            "sh",
-            "-c",
-            &with_names,
-            "sh",
-            PROGRAM,
-        ]
-        .map(String::from)
-        .into();
-        Site { folder: self.root.path().join(host.to_string()), program }
+        ["ip", "netns", "exec", &format!("{}-{host}", self.prefix), "sh", "-c", &with_names, "sh"]
+            .map(String::from)
+            .into()
+    }
+
+    pub fn site(&self, host: usize) -> Site {
+        let program = [self.enter(host), vec![PROGRAM.into()]].concat();
+        Site { program, ..Site::at(self.root.path().join(host.to_string())) }
     }
 }
-
 impl Drop for Hosts {
     fn drop(&mut self) {
         for host in (0..self.count).map(|host| host.to_string()).chain(["router".into()]) {

@@ -21,7 +21,7 @@ fn as_account(uid: u32, root: &Path, folder: &Path) -> Site {
         "--clear-groups".into(),
         program.display().to_string(),
     ];
-    Site { folder: folder.into(), program: prefix.into() }
+    Site { program: prefix.into(), ..Site::at(folder.into()) }
 }
 
 fn assert_confined(owner: &Site, root: &Path) {
@@ -62,6 +62,14 @@ fn assert_confined(owner: &Site, root: &Path) {
         "works",
         "{forbidden:?}"
     );
+    let here = scratch();
+    if let Some(image) = crate::files::image(here.path()) {
+        let ran = guest.within(here.path()).shell(
+            &["--where", "site = owner", "--image", image],
+            &format!("ls {folder} 2> /dev/null; cat /marker"),
+        );
+        assert_eq!(ran.ok(), "inside");
+    }
     eventually("the job's files are removed", || {
         !owner.folder.join("jobs/guest-1.1/scratch").exists()
     });

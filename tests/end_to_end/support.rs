@@ -50,7 +50,9 @@ impl Ran {
 /// Says that a test cannot run here. In CI every test must.
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "{why}");
-    eprintln!("skipped: {why}");
+    // The test harness would hide `eprintln!`.
+    let _ =
+        std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: {why}\n").as_bytes());
 }
 
 /// Waits for a condition. The deadline is only there to end a test that has failed.
@@ -97,11 +99,17 @@ pub struct Site {
     pub folder: PathBuf,
     /// The command that runs `gridlore` for it, which may enter a namespace or change account.
     pub program: Vec<String>,
+    /// The folder that commands are run in.
+    pub here: PathBuf,
 }
 
 impl Site {
     pub fn at(folder: PathBuf) -> Self {
-        Self { folder, program: vec![PROGRAM.into()] }
+        Self { folder, program: vec![PROGRAM.into()], here: "/".into() }
+    }
+
+    pub fn within(&self, folder: &Path) -> Self {
+        Self { here: folder.into(), ..self.clone() }
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -111,7 +119,7 @@ impl Site {
             .arg("--dir")
             .arg(&self.folder)
             .args(arguments)
-            .current_dir("/");
+            .current_dir(&self.here);
         command
     }
 

@@ -1,10 +1,12 @@
 //! The folders of a site's attempts: each has the job's files, its output and its tasks' endings.
 
+use crate::{Work, sandbox::SCRATCH};
 use gridlore_model::{
     codec,
     job::{Attempt, Ending, Stream},
 };
 use std::{
+    collections::HashSet,
     fs::{self, DirBuilder, File},
     io::{self, Write},
     ops::Range,
@@ -14,8 +16,10 @@ use std::{
 };
 
 const ENDING_FORMAT: u8 = 1;
-/// Output is kept this long. The scheduler forgets an uncollected attempt no later.
-const KEEP: Duration = Duration::from_secs(31 * 86_400);
+/// A file that says that an attempt's working folders have outputs.
+const KEEP: &str = "keep";
+/// About what an attempt takes of the disk besides its logs.
+const FOLDER_BYTES: u64 = 16 << 10;
 
 /// How a task ended, and how long the attempt's two logs were then.
 pub(crate) type Done = (Ending, [u64; 2]);
@@ -48,7 +52,35 @@ impl Attempts {
         &self.root
     }
 
-    pub(crate) fn folder(&self, attempt: &Attempt) -> PathBuf {
+    /// Where an attempt's working folders are filled before it starts.
+    pub fn inputs(&self, attempt: &Attempt) -> PathBuf {
+        self.root.join(".inputs").join(attempt.to_string())
+    }
+
+    pub fn make_root(&self) -> io::Result<()> {
+        DirBuilder::new().mode(0o700).recursive(true).create(&self.root)
+    }
+
+    /// Gives a claimed attempt its inputs, and notes whether it has outputs.
+    pub(crate) fn furnish(&self, work: &Work) -> io::Result<()> {
+        let folder = self.folder(&work.attempt);
+        if work.extras.has_inputs {
+            fs::rename(self.inputs(&work.attempt), &folder)?;
+        }
+        if work.extras.has_outputs { fs::write(folder.join(KEEP), "") } else { Ok(()) }
+    }
+
+    /// Claims an attempt whose folder is a pilot's, in the spool.
+    pub fn link(&self, work: &Work, pilot: &Path) -> io::Result<()> {
+        self.make_root()?;
+        match std::os::unix::fs::symlink(pilot, self.folder(&work.attempt)) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ if work.extras.has_outputs => fs::write(pilot.join(KEEP), ""),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn folder(&self, attempt: &Attempt) -> PathBuf {
         self.root.join(attempt.to_string())
     }
 
@@ -59,7 +91,7 @@ impl Attempts {
     /// Makes the attempt's folder. False if it was there, and so the attempt has been started before.
     /// A restart of the host may undo a claim, so [`Self::claim_all`] must follow one.
     pub(crate) fn claim(&self, attempt: &Attempt) -> io::Result<bool> {
-        DirBuilder::new().mode(0o700).recursive(true).create(&self.root)?;
+        self.make_root()?;
         match fs::create_dir(self.folder(attempt)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
             made => made.map(|()| true),
@@ -112,11 +144,15 @@ impl Attempts {
     }
 
     /// Only the first is kept, with its time.
-    pub(crate) fn save_ending(&self, attempt: &Attempt, done: &[Done]) -> io::Result<()> {
-        File::create_new(self.folder(attempt).join("ending"))?
-            .write_all(&codec::encode(ENDING_FORMAT, done))
+    pub fn save_ending(&self, attempt: &Attempt, done: &[Done]) -> io::Result<()> {
+        let path = self.folder(attempt).join("ending");
+        match File::create_new(&path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            file => file?
+                .write_all(&codec::encode(ENDING_FORMAT, done))
+                .inspect_err(|_| _ = fs::remove_file(&path)),
+        }
     }
-
     /// Where the output of a batch's task begins and ends in each log. `None` if it has not begun.
     pub fn bounds(&self, attempt: &Attempt, position: usize) -> Option<[Range<u64>; 2]> {
         let done = self.finished(attempt).unwrap_or_else(|| self.progress(attempt).0);
@@ -145,29 +181,49 @@ impl Attempts {
         Ok(Some(bytes))
     }
 
-    /// Removes what an attempt that has ended left in its working folders.
+    /// Removes what an attempt that has ended left in its working folders, unless they have outputs.
     pub fn clear(&self, attempt: &Attempt) -> io::Result<()> {
-        remove(&self.folder(attempt).join(crate::sandbox::SCRATCH))
+        remove(&self.inputs(attempt))?;
+        let folder = self.folder(attempt);
+        if folder.join(KEEP).exists() { Ok(()) } else { remove(&folder.join(SCRATCH)) }
     }
 
-    /// Removes the attempts that ended long ago.
-    pub fn prune(&self) {
-        for folder in
-            fs::read_dir(&self.root).into_iter().flatten().flatten().map(|entry| entry.path())
-        {
-            if ended_ago(&folder).is_some_and(|age| age > KEEP) {
+    /// Clears an attempt whose outputs have been taken.
+    pub fn release(&self, attempt: &Attempt) -> io::Result<()> {
+        let _ = fs::remove_file(self.folder(attempt).join(KEEP));
+        self.clear(attempt)
+    }
+
+    /// Removes the attempts that ended more than `keep` ago, and the oldest while their logs pass `most` bytes.
+    /// What is `needed` stays, because its folder is what keeps it from starting again.
+    pub fn prune(&self, keep: Duration, most: u64, needed: &HashSet<PathBuf>) {
+        let folders =
+            fs::read_dir(&self.root).into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut ended: Vec<_> =
+            folders.filter_map(|folder| Some((ended_ago(&folder)?, folder))).collect();
+        ended.sort_unstable();
+        let mut bytes = 0;
+        for (age, folder) in ended.into_iter().filter(|(_, folder)| !needed.contains(folder)) {
+            let size = |log| fs::metadata(folder.join(log)).map_or(0, |log| log.len());
+            bytes += FOLDER_BYTES + size("stdout") + size("stderr");
+            if age > keep || bytes > most {
+                let _ = fs::read_link(&folder).and_then(|pilot| remove(&pilot));
                 let _ = remove(&folder);
             }
         }
     }
 }
 
+/// That of the rank which comes at `position` among those at this site.
+pub fn working_folder(attempt_folder: &Path, position: usize) -> PathBuf {
+    attempt_folder.join(SCRATCH).join(position.to_string()).join("work")
+}
 fn ended_ago(folder: &Path) -> Option<Duration> {
     fs::metadata(folder.join("ending")).ok()?.modified().ok()?.elapsed().ok()
 }
 
 /// Removes a tree, even one whose folders a job made read-only.
-fn remove(folder: &Path) -> io::Result<()> {
+pub fn remove(folder: &Path) -> io::Result<()> {
     match fs::remove_dir_all(folder) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),

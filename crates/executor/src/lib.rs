@@ -5,14 +5,17 @@
 //! claim. The peer talks to it over a Unix socket, with the messages in this file.
 
 mod attempts;
+mod cores;
 mod memory;
 mod output;
 pub mod pid_lock;
+pub mod pilot;
 mod running;
 mod sandbox;
 mod supervisor;
 
-pub use attempts::{Attempts, boot_id};
+pub use attempts::{Attempts, boot_id, remove, working_folder};
+pub use sandbox::NOBODY;
 pub use supervisor::supervise;
 
 use gridlore_model::job::{Attempt, Ending};
@@ -64,9 +67,44 @@ pub struct Work {
     pub network: bool,
     /// Folders that it may read and write, at their own paths.
     pub shares: Vec<PathBuf>,
+    pub extras: Extras,
+}
+
+/// How a job is set up, besides its command.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Extras {
+    pub path: String,
+    /// A batch script, which takes the place of the command's first word.
+    pub script: Option<String>,
+    /// Slurm's index for each of the tasks.
+    pub indexes: Vec<u32>,
+    /// The words that run a command in the job's container.
+    pub container: Vec<String>,
+    /// Whether [`Attempts::inputs`] has its working folders.
+    pub has_inputs: bool,
+    /// Whether its working folders stay until its outputs have been taken from them.
+    pub has_outputs: bool,
+    /// Why it cannot start.
+    pub failure: Option<String>,
 }
 
 impl Work {
+    /// How it ends without being run, if it does.
+    fn verdict(&self, confinement: &Result<(), String>) -> Option<Vec<Ending>> {
+        match (&self.extras.failure, confinement) {
+            _ if self.is_late => Some(Vec::new()),
+            (Some(cause), _) => Some(vec![Ending::NotStarted { code: 125, cause: cause.clone() }]),
+            (_, Err(cause)) if !self.trusted => {
+                Some(vec![sandbox::not_made(&io::Error::other(cause.clone()))])
+            }
+            _ => None,
+        }
+    }
+
+    fn is_batch(&self) -> bool {
+        self.task_count() > 1 && self.ranks.len() == 1
+    }
+
     fn task_count(&self) -> usize {
         self.tasks.as_ref().map_or(1, ExactSizeIterator::len)
     }

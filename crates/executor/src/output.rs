@@ -20,6 +20,10 @@ impl Log {
         Self { path, log: None, written: 0 }
     }
 
+    pub fn to(file: File) -> Self {
+        Self { path: PathBuf::new(), log: Some(file), written: 0 }
+    }
+
     /// Copies one buffer's worth, so that a loud job cannot starve the others. Says whether there was
     /// any. The pipe does not block, and becomes `None` once every writer has closed it.
     pub fn pump(&mut self, pipe: &mut Option<File>, buffer: &mut [u8]) -> bool {

@@ -1,22 +1,32 @@
 //! One attempt under the supervisor: its ranks, its tasks one after another, and their limits.
 
 use crate::{
-    Attempts, Rank, Work,
+    Rank, Work,
     attempts::{Done, Progress},
+    cores::{Cgroups, Quota},
     memory::Processes,
     output::Log,
     sandbox::{self, Child, SCRATCH, Setting, Status},
 };
-use gridlore_model::job::{Attempt, BATCH_WINDOW, Ending, GRACE, Stream};
+use gridlore_model::job::{Attempt, BATCH_WINDOW, Ending, GRACE};
 use rustix::process::WaitOptions;
 use std::{
     io,
-    path::Path,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
 /// How often a kill is repeated.
 const INSIST: Duration = Duration::from_millis(250);
+
+/// Where an attempt keeps its files.
+pub struct Place {
+    pub folder: PathBuf,
+    /// The place of its first rank among all that use that folder.
+    pub first: usize,
+    pub logs: [Log; 2],
+    pub progress: Option<Progress>,
+}
 
 pub struct Running {
     pub attempt: Attempt,
@@ -35,21 +45,28 @@ pub struct Running {
     /// Why it is being stopped, which is also how its task ends.
     stopped: Option<Ending>,
     confined: bool,
+    pub quotas: Vec<Quota>,
+    has_lasted: bool,
 }
 
 impl Running {
     /// A rank that cannot be started ends the others.
-    pub fn start(work: &Work, attempts: &Attempts, site_folder: &Path, confined: bool) -> Self {
+    pub fn start(
+        work: &Work,
+        Place { folder, first, logs, progress }: Place,
+        hidden: &[PathBuf],
+        confined: bool,
+    ) -> Self {
         let (attempt, now) = (work.attempt.clone(), Instant::now());
-        let is_batch = work.task_count() > 1 && work.ranks.len() == 1;
         let mut this = Self {
             ranks: Vec::new(),
             leaving: Vec::new(),
-            logs: [Stream::Stdout, Stream::Stderr]
-                .map(|stream| Log::new(attempts.log(&attempt, stream))),
+            logs,
             done: Vec::new(),
-            progress: is_batch.then(|| attempts.begin_batch(&attempt).ok()).flatten(),
-            window: is_batch.then(|| now + BATCH_WINDOW),
+            window: work.is_batch().then(|| now + BATCH_WINDOW),
+            progress,
+            quotas: Vec::new(),
+            has_lasted: false,
             limit: work.limit,
             deadline: now + work.limit,
             stopped: None,
@@ -58,10 +75,8 @@ impl Running {
         };
         let started: io::Result<()> =
             work.ranks.iter().enumerate().try_for_each(|(number, rank)| {
-                let scratch =
-                    &attempts.folder(&work.attempt).join(SCRATCH).join(number.to_string());
-                let child =
-                    sandbox::spawn(&Setting { work, rank, site_folder, scratch, confined })?;
+                let scratch = &folder.join(SCRATCH).join((first + number).to_string());
+                let child = sandbox::spawn(&Setting { work, rank, hidden, scratch, confined })?;
                 this.ranks.push((child, Rank { environment: Vec::new(), ..rank.clone() }));
                 Ok(())
             });
@@ -90,8 +105,9 @@ impl Running {
         self.window.map_or(self.deadline, |window| window.min(self.deadline))
     }
 
-    pub fn has_memory_limit(&self) -> bool {
-        self.ranks.iter().any(|(_, rank)| rank.memory.is_some())
+    /// Whether it has a limit that needs a look at its processes.
+    pub fn is_watched(&self) -> bool {
+        self.ranks.iter().any(|(_, rank)| rank.memory.is_some() || rank.cores > 0)
     }
 
     fn finish_task(&mut self, ending: Ending) {
@@ -156,6 +172,19 @@ impl Running {
         let (mut child, _) = self.ranks.swap_remove(index);
         (child.line, child.pipes) = Default::default();
         self.leaving.extend((!is_reaped).then_some(child));
+    }
+
+    /// Moving processes into a cgroup takes milliseconds, so only the jobs that last get one.
+    pub fn enforce_cores(&mut self, cgroups: &Cgroups, processes: &Processes) {
+        // The first look passes a job over, so that a stream of short ones is not held up.
+        if !std::mem::replace(&mut self.has_lasted, true) {
+            return;
+        }
+        for (child, rank) in self.ranks.iter_mut().filter(|(_, rank)| rank.cores > 0) {
+            let init = child.pid.as_raw_nonzero().get();
+            self.quotas
+                .extend(cgroups.limit(init, processes, std::mem::take(&mut rank.cores)).ok());
+        }
     }
 
     /// Says whether that closed a batch's window.

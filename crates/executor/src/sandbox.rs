@@ -12,7 +12,10 @@ mod filesystem;
 mod init;
 
 use crate::{Rank, Work};
-use gridlore_model::{codec, job::Ending};
+use gridlore_model::{
+    codec,
+    job::{Attempt, Ending, JobId},
+};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -22,13 +25,14 @@ use std::{
         fd::{AsRawFd, FromRawFd, OwnedFd},
         unix::net::UnixStream,
     },
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 /// The folder of an attempt that holds what the job may write.
 pub const SCRATCH: &str = "scratch";
 const STATUS_FORMAT: u8 = 1;
-const NOBODY: u32 = 65534;
+/// The account of the jobs of a peer that is root.
+pub const NOBODY: u32 = 65534;
 
 /// What an init says when a task and all its processes are gone.
 #[derive(Serialize, Deserialize)]
@@ -53,7 +57,8 @@ pub struct Child {
 pub struct Setting<'a> {
     pub work: &'a Work,
     pub rank: &'a Rank,
-    pub site_folder: &'a Path,
+    /// Folders that it must not see, even if they lie in one that it does.
+    pub hidden: &'a [PathBuf],
     /// For this rank alone.
     pub scratch: &'a Path,
     pub confined: bool,
@@ -162,6 +167,35 @@ pub fn spawn(setting: &Setting) -> io::Result<Child> {
             Err(error.into())
         }
     }
+}
+
+/// Makes a sandbox with nothing to run in it, to learn whether this host can.
+pub fn trial(scratch: &Path, hidden: &[PathBuf]) -> Result<(), String> {
+    let job = JobId { home: "trial".parse().map_err(|_| "it has no name")?, number: 0 };
+    let (command, environment, ranks, tasks, limit, is_late, trusted, network, shares, extras) =
+        Default::default();
+    let attempt = Attempt { job, number: 0 };
+    let work = &Work {
+        attempt,
+        command,
+        environment,
+        ranks,
+        tasks,
+        limit,
+        is_late,
+        trusted,
+        network,
+        shares,
+        extras,
+    };
+    let spawned = spawn(&Setting { work, rank: &Rank::default(), hidden, scratch, confined: true });
+    let status = spawned.map(|mut child| {
+        child.reap(WaitOptions::empty());
+        child.status(&mut [0; 4096])
+    });
+    let _ = fs::remove_dir_all(scratch);
+    let status = status.map_err(|error| format!("namespaces cannot be made: {error}"))?;
+    status.ok_or("a trial sandbox was killed")?.ending.reason().map_or(Ok(()), Err)
 }
 
 /// Kills every process of the job. An init without a PID namespace must do that itself.

@@ -1,16 +1,18 @@
 //! The supervisor's loop. It has one thread, and exits when it has neither a peer nor a job.
 
 use crate::{
-    Attempts, FORMAT, MAX_MESSAGE_BYTES, Order, Rank, Report, SOCKET, Work,
+    Attempts, FORMAT, MAX_MESSAGE_BYTES, Order, Report, SOCKET, Work,
     attempts::Done,
+    cores::{Cgroups, Quota},
     memory::Processes,
-    running::Running,
-    sandbox::{self, Child, Setting},
+    output::Log,
+    running::{Place, Running},
+    sandbox::{self, Child},
     with_socket_path,
 };
 use gridlore_model::{
     codec,
-    job::{Attempt, Ending, JobId},
+    job::{Attempt, Ending, Stream},
 };
 use rustix::{
     event::{
@@ -55,6 +57,10 @@ struct Supervisor {
     last_number: u64,
     /// The inits of attempts that have ended, until they have exited.
     leaving: Vec<Child>,
+    cgroups: Option<Cgroups>,
+    spent: Vec<Quota>,
+    /// The endings that a full disk has not let it save.
+    unsaved: HashMap<Attempt, Vec<Done>>,
     peer: Option<Peer>,
     next_memory_check: Instant,
     buffer: Vec<u8>,
@@ -81,11 +87,17 @@ pub fn supervise(site_folder: &Path) -> io::Result<()> {
         numbers: HashMap::new(),
         last_number: PEER,
         leaving: Vec::new(),
+        cgroups: Cgroups::of_this_process(),
+        spent: Vec::new(),
+        unsaved: HashMap::new(),
         peer: None,
         next_memory_check: Instant::now(),
         buffer: vec![0; 1 << 16],
     };
-    this.confinement = this.try_confinement().map_err(|error| error.to_string());
+    this.confinement = sandbox::trial(
+        &this.attempts.root().join(".trial"),
+        std::slice::from_ref(&this.site_folder),
+    );
     let _ = fs::remove_file(this.site_folder.join(SOCKET));
     let listener = with_socket_path(&this.site_folder, SOCKET, UnixListener::bind)?;
     listener.set_nonblocking(true)?;
@@ -94,6 +106,7 @@ pub fn supervise(site_folder: &Path) -> io::Result<()> {
         (Some(Instant::now() + FIRST_CONTACT), Vec::with_capacity(256));
     while this.peer.is_some()
         || !this.running.is_empty()
+        || !this.unsaved.is_empty()
         || waiting_until.is_some_and(|until| Instant::now() < until)
     {
         this.wait(&mut ready, waiting_until)?;
@@ -113,53 +126,19 @@ pub fn supervise(site_folder: &Path) -> io::Result<()> {
             }
         }
         this.enforce_limits();
+        this.spent.retain(|quota| !quota.remove());
+        this.unsaved
+            .retain(|attempt, done| this.attempts.save_ending(attempt, done).is_err_and(is_full));
         this.flush();
     }
     fs::remove_file(this.site_folder.join(SOCKET))
 }
 
-impl Supervisor {
-    /// Makes a sandbox with nothing to run in it, to learn whether this host can.
-    fn try_confinement(&mut self) -> io::Result<()> {
-        let job = JobId { home: "trial".parse().map_err(io::Error::other)?, number: 0 };
-        let (command, environment, ranks, tasks, limit, is_late, trusted, network, shares) =
-            Default::default();
-        let attempt = Attempt { job, number: 0 };
-        let work = &Work {
-            attempt,
-            command,
-            environment,
-            ranks,
-            tasks,
-            limit,
-            is_late,
-            trusted,
-            network,
-            shares,
-        };
-        let (rank, scratch) = (&Rank::default(), &self.attempts.root().join(".trial"));
-        let spawned = sandbox::spawn(&Setting {
-            work,
-            rank,
-            site_folder: &self.site_folder,
-            scratch,
-            confined: true,
-        });
-        let status = spawned.map(|mut child| {
-            child.reap(WaitOptions::empty());
-            child.status(&mut self.buffer)
-        });
-        let _ = fs::remove_dir_all(scratch);
-        match status
-            .map_err(|error| io::Error::other(format!("namespaces cannot be made: {error}")))?
-        {
-            Some(status) => {
-                status.ending.reason().map_or(Ok(()), |cause| Err(io::Error::other(cause)))
-            }
-            None => Err(io::Error::other("a trial sandbox was killed")),
-        }
-    }
+fn is_full(error: io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
 
+impl Supervisor {
     /// It is watched until it is closed.
     fn watch(&self, source: impl AsFd, about: u64, flags: EventFlags) -> io::Result<()> {
         Ok(epoll::add(&self.events, source, EventData::new_u64(about), flags)?)
@@ -172,13 +151,14 @@ impl Supervisor {
         waiting_until: Option<Instant>,
     ) -> io::Result<()> {
         let memory_check =
-            self.running.values().any(Running::has_memory_limit).then_some(self.next_memory_check);
+            self.running.values().any(Running::is_watched).then_some(self.next_memory_check);
         let next = self
             .running
             .values()
             .map(Running::next_deadline)
             .chain(memory_check)
             .chain(waiting_until)
+            .chain((!self.unsaved.is_empty()).then(|| Instant::now() + FIRST_CONTACT))
             .min();
         let timeout = next.and_then(|next| {
             Timespec::try_from(next.saturating_duration_since(Instant::now()).min(FIRST_CONTACT))
@@ -236,7 +216,12 @@ impl Supervisor {
     fn claim(&mut self, attempt: &Attempt, tasks: usize) -> bool {
         let done = match self.attempts.claim(attempt) {
             Ok(true) => return true,
-            Ok(false) => self.attempts.recover(attempt, tasks),
+            Ok(false) => self
+                .unsaved
+                .remove(attempt)
+                .unwrap_or_else(|| self.attempts.recover(attempt, tasks)),
+            // It is given back, and uses no retry.
+            Err(error) if error.kind() == ErrorKind::StorageFull => Vec::new(),
             Err(error) => {
                 let cause = format!("its folder could not be made: {error}");
                 vec![(Ending::NotStarted { code: 125, cause }, [0; 2])]
@@ -253,17 +238,28 @@ impl Supervisor {
             return closed.iter().for_each(|closed| self.report(closed));
         } else if !self.claim(attempt, work.task_count()) {
             return;
-        } else if work.is_late {
-            return self.end(attempt, Vec::new());
-        } else if let (Err(cause), false) = (&self.confinement, work.trusted) {
-            return self
-                .end(attempt, vec![(sandbox::not_made(&io::Error::other(cause.clone())), [0; 2])]);
+        }
+        let unfurnished =
+            self.attempts.furnish(work).err().map(|error| vec![sandbox::not_made(&error)]);
+        if let Some(endings) = work.verdict(&self.confinement).or(unfurnished) {
+            return self.end(attempt, endings.into_iter().map(|ending| (ending, [0; 2])).collect());
         }
         if self.running.is_empty() {
             self.next_memory_check = Instant::now() + MEMORY_CHECK;
         }
-        let mut running =
-            Running::start(work, &self.attempts, &self.site_folder, self.confinement.is_ok());
+        let place = Place {
+            folder: self.attempts.folder(attempt),
+            first: 0,
+            logs: [Stream::Stdout, Stream::Stderr]
+                .map(|stream| Log::new(self.attempts.log(attempt, stream))),
+            progress: work.is_batch().then(|| self.attempts.begin_batch(attempt).ok()).flatten(),
+        };
+        let mut running = Running::start(
+            work,
+            place,
+            std::slice::from_ref(&self.site_folder),
+            self.confinement.is_ok(),
+        );
         self.last_number += 1;
         let watched = running.ranks.iter().try_for_each(|(child, _)| {
             let pipes = child.pipes.iter().flatten().map(AsFd::as_fd);
@@ -297,6 +293,7 @@ impl Supervisor {
         self.leaving.append(&mut running.leaving);
         if running.has_ended() {
             let done = std::mem::take(&mut running.done);
+            self.spent.append(&mut running.quotas);
             self.running.remove(&number);
             self.numbers.remove(&attempt);
             self.end(&attempt, done);
@@ -307,8 +304,9 @@ impl Supervisor {
     }
 
     fn end(&mut self, attempt: &Attempt, done: Vec<Done>) {
-        // If this fails and the peer is down too, the attempt is later reported as lost, not run again.
-        let _ = self.attempts.save_ending(attempt, &done);
+        if self.attempts.save_ending(attempt, &done).is_err_and(is_full) {
+            self.unsaved.insert(attempt.clone(), done.clone());
+        }
         self.report(&Report::Ended(
             attempt.clone(),
             done.into_iter().map(|(ending, _)| ending).collect(),
@@ -318,9 +316,12 @@ impl Supervisor {
     fn enforce_limits(&mut self) {
         let now = Instant::now();
         let is_watched =
-            self.next_memory_check <= now && self.running.values().any(Running::has_memory_limit);
+            self.next_memory_check <= now && self.running.values().any(Running::is_watched);
         let (processes, mut closed) = (is_watched.then(Processes::read), Vec::new());
         for running in self.running.values_mut() {
+            if let (Some(cgroups), Some(processes)) = (&self.cgroups, &processes) {
+                running.enforce_cores(cgroups, processes);
+            }
             if running.enforce_limits(now, processes.as_ref()) {
                 closed.extend(
                     running.closed().map(|early| Report::Closed(running.attempt.clone(), early)),

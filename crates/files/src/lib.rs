@@ -9,7 +9,7 @@ mod pack;
 mod store;
 mod unpack;
 
-pub use manifest::{Entry, Kind, Manifest, relative};
+pub use manifest::{Entry, Kind, Manifest, merge, relative};
 pub use pack::{Origin, pack, size};
 pub use store::{RESERVE_BYTES, Store, free_bytes};
 pub use unpack::unpack;

@@ -7,7 +7,7 @@ use gridlore_model::{
 };
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     io,
     path::{Component, Path},
 };
@@ -113,4 +113,27 @@ impl Manifest {
             None => Ok(()),
         }
     }
+}
+
+/// Joins the trees of several ranks or tasks. Where they differ on a path, each gets its label after a dot.
+pub fn merge(labelled: Vec<(String, Manifest)>) -> io::Result<Manifest> {
+    let mut by_path: BTreeMap<String, Vec<(&str, Entry)>> = BTreeMap::new();
+    for (label, manifest) in &labelled {
+        for entry in &manifest.entries {
+            by_path.entry(entry.path.clone()).or_default().push((label, entry.clone()));
+        }
+    }
+    let mut merged = Manifest::default();
+    for (path, mut versions) in by_path {
+        let agree = versions.iter().all(|(_, entry)| entry.kind == versions[0].1.kind);
+        versions.truncate(if agree { 1 } else { usize::MAX });
+        merged.entries.extend(versions.into_iter().map(|(label, entry)| match entry.kind {
+            _ if agree => entry,
+            Kind::Folder => entry,
+            _ => Entry { path: format!("{path}.{label}"), ..entry },
+        }));
+    }
+    let mut folders = std::collections::HashSet::new();
+    merged.entries.retain(|entry| entry.kind != Kind::Folder || folders.insert(entry.path.clone()));
+    merged.check().map(|()| merged)
 }

@@ -46,6 +46,43 @@ pub fn name() -> String {
         .into()
 }
 
+/// The programs that the probe looks for.
+const PROGRAMS: &str = "apptainer cargo clang cmake conda g++ gcc gfortran git go hipcc java julia make matlab mpirun nvcc octave python3 Rscript uv";
+
+/// A job's `PATH`: the usual folders, and those of this process's that the sandbox shows.
+pub fn job_path() -> Vec<PathBuf> {
+    let mut folders: Vec<PathBuf> =
+        std::env::split_paths("/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+            .collect();
+    let own = std::env::var_os("PATH").unwrap_or_default();
+    for real in std::env::split_paths(&own).filter_map(|folder| folder.canonicalize().ok()) {
+        let is_shown =
+            ["/usr", "/opt", "/nix", "/gnu", "/cvmfs"].iter().any(|top| real.starts_with(top));
+        folders.extend((is_shown && !folders.contains(&real)).then_some(real));
+    }
+    folders
+}
+
+/// Where a job finds this program.
+pub fn program(name: &str) -> Option<PathBuf> {
+    job_path().into_iter().map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+/// The limits of this process's cgroup and of those above it, in either version of the hierarchy.
+fn memory_limits(root: &Path) -> impl Iterator<Item = f64> {
+    let (listed, mut files) = (text(root.join("proc/self/cgroup")), Vec::new());
+    for (controllers, path) in
+        listed.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"))
+    {
+        let file = if controllers.is_empty() { "memory.max" } else { "memory.limit_in_bytes" };
+        files.extend(
+            Path::new(path)
+                .ancestors()
+                .map(|above| root.join("sys/fs/cgroup").join(controllers).join(above).join(file)),
+        );
+    }
+    files.into_iter().filter_map(|file| leading_number(&text(file)))
+}
+
 /// Describes the host. Its disk is the file system of `scratch`, where jobs run.
 pub fn describe(site: &SiteName, scratch: &Path, gpus: &[Gpu]) -> Source {
     let root = Path::new("/");
@@ -57,9 +94,11 @@ pub fn describe(site: &SiteName, scratch: &Path, gpus: &[Gpu]) -> Source {
             gl::CORES,
             std::thread::available_parallelism().ok().map(|cores| cores.get() as f64),
         )
-        .number(gl::MEMORY, kib.map(|kib| kib * 1024.0))
+        .number(gl::MEMORY, kib.map(|kib| memory_limits(root).fold(kib * 1024.0, f64::min)))
         .number(gl::DISK, disk);
-    let mut machine = Machine::new(&name(), facts);
+    let installed = PROGRAMS.split(' ').filter(|name| program(name).is_some());
+    let mut machine =
+        Machine::new(&name(), installed.fold(facts, |facts, name| facts.text(gl::SOFTWARE, name)));
     let architecture = rustix::system::uname().machine().to_string_lossy().into_owned();
     machine.add(PartKind::Cpu, cpu(&text(root.join("proc/cpuinfo")), &architecture), 1);
     for gpu in gpus {

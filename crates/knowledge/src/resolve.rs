@@ -34,7 +34,7 @@ pub struct Vocabulary<'a> {
 
 fn properties_of(part: Option<PartKind>) -> &'static [&'static str] {
     match part {
-        None => &["name", "site", "cores", "memory", "disk", "gpus"],
+        None => &["name", "site", "cores", "memory", "disk", "gpus", "software"],
         Some(PartKind::Cpu) => &["model"],
         Some(PartKind::Gpu) => &["memory", "capability", "model"],
         Some(PartKind::Network) => &["bandwidth", "fabric", "model"],

@@ -144,6 +144,15 @@ pub struct Script {
 }
 
 impl Script {
+    /// How many indexes it has.
+    pub fn count(&self) -> u32 {
+        let each = self
+            .indexes
+            .iter()
+            .map(|[first, last, step]| last.saturating_sub(*first) / step.max(&1));
+        each.fold(0, |sum: u32, more| sum.saturating_add(more).saturating_add(1))
+    }
+
     pub fn indexes(&self) -> impl Iterator<Item = u32> {
         self.indexes
             .iter()

@@ -108,3 +108,11 @@ impl QueryError {
         format!("column {column}: {}\n  {line}\n  {indent}{mark}{hint}", self.message)
     }
 }
+
+/// The text of a condition that holds where all these do.
+pub fn all_of(mut conditions: Vec<String>) -> Option<String> {
+    match conditions.len() {
+        0 | 1 => conditions.pop(),
+        _ => Some(format!("({})", conditions.join(") and ("))),
+    }
+}

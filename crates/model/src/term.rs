@@ -106,6 +106,7 @@ pub mod gl {
     pub const LATENCY: Term = Term::common("latency");
     pub const FABRIC: Term = Term::common("fabric");
     pub const UNIT: Term = Term::common("unit");
+    pub const SOFTWARE: Term = Term::common("software");
     pub const FLAGS: Term = Term::common("flags");
     pub const SITE: Term = Term::common("site");
     pub const LINK: Term = Term::common("link");

@@ -68,12 +68,10 @@ impl Provider {
         self.machines.inventory.terms.delegated.is_some()
     }
 
-    /// The jobs that the batch system should have: each one's name, and whether it has been granted.
-    pub fn pilots(&self) -> impl Iterator<Item = (Serial, bool)> {
-        let granted = self.running().filter_map(|run| Some((run.pilot?, true)));
-        self.delegated.pilots().map(|pilot| (pilot, false)).chain(granted)
+    /// The jobs that the batch system should have besides those of [`Self::running`], and the nodes of each.
+    pub fn pilots(&self) -> impl Iterator<Item = (Serial, usize)> {
+        self.delegated.pilots()
     }
-
     pub fn pilot_job(&self, pilot: Serial) -> Option<PilotJob> {
         self.delegated.job(pilot, &self.machines)
     }

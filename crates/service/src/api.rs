@@ -7,13 +7,14 @@ use gridlore_model::{
     SiteName, UserName,
     explain::Explanation,
     fit::Degree,
-    job::{Ending, JobId, Launch, Resources},
+    job::{Chunk, Ending, JobId, Launch, Resources, Tree},
     policy::Guests,
     shape::Shapes,
     why::Chain,
 };
 use gridlore_scheduler::{Load as Use, Placement};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_bytes::ByteBuf;
 use smol_str::SmolStr;
 use std::time::{Duration, SystemTime};
 
@@ -60,6 +61,14 @@ calls! {
     Attach => (),
     Cancel => JobStatus,
     ReadOutput => Output,
+    Missing => Vec<bool>,
+    Deposit => (),
+    ListOutputs => Outputs,
+    Bring => Option<u64>,
+    ReadChunks => Vec<ByteBuf>,
+    SetBanned => Vec<Guests>,
+    SetDrained => Vec<String>,
+    Leave => (),
 }
 
 impl Request {
@@ -74,6 +83,9 @@ impl Request {
                 | Self::Revoke(_)
                 | Self::Examine(_)
                 | Self::SetGuests(_)
+                | Self::SetBanned(_)
+                | Self::SetDrained(_)
+                | Self::Leave(_)
                 | Self::Load(_)
                 | Self::Unload(_)
         )
@@ -335,6 +347,8 @@ pub enum Machines {
         condition: Option<String>,
         count: u32,
         may_span: bool,
+        /// A script's `--constraint`: all of these, each of which is any of some features.
+        features: Vec<Vec<String>>,
     },
     /// A request for groups.
     Groups(Source),
@@ -348,6 +362,8 @@ pub struct Submit {
     pub limit: Duration,
     pub launch: Launch,
     pub array: Option<u32>,
+    /// The most tasks that may run at once.
+    pub throttle: Option<u32>,
     pub retries: u32,
     pub begin: Duration,
     /// Whether the job is cancelled when this connection closes.
@@ -450,10 +466,59 @@ pub struct ReadOutput {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Output {
-    pub streams: [serde_bytes::ByteBuf; 2],
+    pub streams: [ByteBuf; 2],
     pub cursor: Cursor,
     /// What was passed over because a site cannot give it.
     pub gaps: Vec<String>,
     /// Whether there is nothing more. To a reader that follows, that the job has ended.
     pub is_done: bool,
 }
+
+/// Asks which of these the site's store lacks for the caller.
+#[derive(Serialize, Deserialize)]
+pub struct Missing(pub Vec<Chunk>);
+
+/// Puts chunks of the caller's inputs into the site's store.
+#[derive(Serialize, Deserialize)]
+pub struct Deposit(pub Vec<ByteBuf>);
+
+#[derive(Serialize, Deserialize)]
+pub struct ListOutputs(pub String);
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Outputs {
+    /// The paths that the job asked for.
+    pub paths: Vec<String>,
+    /// What each task or rank left: a label for it, the site that has it, and the files.
+    pub trees: Vec<(String, SiteName, Tree)>,
+    pub notes: Vec<String>,
+    pub gaps: Vec<String>,
+}
+
+/// Copies a job's outputs from `site` to this one for a moment, past the first `done` bytes.
+/// The reply is how many are done then, or `None` once all are.
+#[derive(Serialize, Deserialize)]
+pub struct Bring {
+    pub id: String,
+    pub site: SiteName,
+    pub tree: Tree,
+    pub done: u64,
+}
+
+/// Reads chunks of a job's outputs from the site's store.
+#[derive(Serialize, Deserialize)]
+pub struct ReadChunks {
+    pub id: String,
+    pub chunks: Vec<Chunk>,
+}
+
+/// Adds these to the banned, or with `false` takes them off.
+#[derive(Serialize, Deserialize)]
+pub struct SetBanned(pub Vec<Guests>, pub bool);
+
+/// Drains the machines of some host lists, or with `false` puts them back to use.
+#[derive(Serialize, Deserialize)]
+pub struct SetDrained(pub Vec<String>, pub bool);
+
+#[derive(Serialize, Deserialize)]
+pub struct Leave;

@@ -8,7 +8,7 @@ use gridlore_model::{
     job::{Ask, Demand},
     policy::JobPolicy,
 };
-use gridlore_scheduler::{Candidate, Candidates, Event, Spec};
+use gridlore_scheduler::{Candidate, Candidates, Event, Job, Spec};
 use smol_str::SmolStr;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -153,17 +153,23 @@ impl Peer {
     }
 
     /// Says whether every answer was complete.
-    async fn rediscover(&self) -> bool {
+    async fn rediscover(self: &Arc<Self>) -> bool {
         let active = |scheduler: &gridlore_scheduler::Scheduler, _| {
             scheduler
                 .home()
                 .active()
-                .map(|(number, spec)| (number, spec.clone()))
+                .map(|(number, spec)| {
+                    (
+                        number,
+                        spec.clone(),
+                        scheduler.home().job(number).is_some_and(Job::is_waiting),
+                    )
+                })
                 .collect::<Vec<_>>()
         };
         let (jobs, mut is_complete) = (self.scheduling.read(active).await, true);
-        let mut alike: HashMap<_, (&Spec, Vec<u64>)> = HashMap::new();
-        for (number, spec) in &jobs {
+        let mut alike: HashMap<_, (&Spec, Vec<u64>, bool)> = HashMap::new();
+        for (number, spec, is_waiting) in &jobs {
             // Layouts carry a job's whole ask, so each request for groups is looked up alone.
             let (ask, launch) = (&spec.ask, &spec.launch);
             let key = (
@@ -175,14 +181,16 @@ impl Peer {
                 &launch.inputs,
                 spec.bounds.is_some().then_some(number),
             );
-            alike.entry(key).or_insert((spec, Vec::new())).1.push(*number);
+            let (_, numbers, any_waits) = alike.entry(key).or_insert((spec, Vec::new(), false));
+            numbers.push(*number);
+            *any_waits |= is_waiting;
         }
-        for (spec, numbers) in alike.into_values() {
+        for (spec, numbers, any_waits) in alike.into_values() {
             let Ok(Prospects { candidates, coverage, .. }) = self.prospects(spec).await else {
                 continue;
             };
             is_complete &= coverage.is_complete();
-            let candidates = Arc::new(candidates);
+            let candidates = Arc::new(self.with_inputs(spec, candidates, any_waits));
             for some in numbers.chunks(JOBS_AT_A_TIME) {
                 let events: Vec<Event> = some
                     .iter()
@@ -218,7 +226,9 @@ impl Peer {
                     time::sleep(began.elapsed().min(REFRESH) * 4).await;
                 }
             }
-            time::sleep(CHECK).await;
+            if time::timeout(CHECK, self.files.staged.notified()).await.is_ok() {
+                seen = None;
+            }
         }
     }
 }

@@ -154,7 +154,7 @@ impl Peer {
             Request::Revoke(revoke) => encode_reply::<api::Revoke>(self.revoke(revoke).await),
             Request::Examine(_) => encode_reply::<api::Examine>(Ok(self.examine().await)),
             Request::SetGuests(change) => {
-                encode_reply::<api::SetGuests>(self.set_guests(change).await)
+                encode_reply::<api::SetGuests>(self.set_guests(caller, change).await)
             }
             Request::Load(load) => {
                 encode_reply::<api::Load>(self.change_knowledge(load.into()).await)
@@ -190,6 +190,26 @@ impl Peer {
             Request::Cancel(cancel) => {
                 encode_reply::<api::Cancel>(self.cancel(caller, cancel).await)
             }
+            Request::Missing(chunks) => {
+                encode_reply::<api::Missing>(self.missing(caller, chunks).await)
+            }
+            Request::Deposit(chunks) => {
+                encode_reply::<api::Deposit>(self.deposit(caller, chunks).await)
+            }
+            Request::ListOutputs(job) => {
+                encode_reply::<api::ListOutputs>(self.list_outputs(caller, job).await)
+            }
+            Request::Bring(tree) => encode_reply::<api::Bring>(self.bring(caller, tree).await),
+            Request::ReadChunks(read) => {
+                encode_reply::<api::ReadChunks>(self.read_chunks(caller, read).await)
+            }
+            Request::SetBanned(change) => {
+                encode_reply::<api::SetBanned>(self.set_banned(caller, change).await)
+            }
+            Request::SetDrained(change) => {
+                encode_reply::<api::SetDrained>(self.set_drained(caller, change).await)
+            }
+            Request::Leave(_) => encode_reply::<api::Leave>(self.leave(caller).await),
             Request::ReadOutput(read) => {
                 encode_reply::<api::ReadOutput>(self.read_output(caller, read).await)
             }

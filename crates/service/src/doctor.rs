@@ -94,7 +94,11 @@ impl Peer {
             .iter()
             .flat_map(|shape| &shape.names)
             .any(|name| inventory.policy.runners.include(name));
+        let troubles = self.cluster.iter().flat_map(|cluster| cluster.troubles().clone()).flatten();
+        findings.extend(troubles.map(|trouble| fault(Level::Error, trouble, "check `[slurm]` in site.toml, that Slurm's commands work for this account, and that the nodes have the spool and this program")));
         findings.push(match (self.executor.confinement(), runs_jobs, &inventory.policy.guests[..]) {
+(_, _, []) if self.cluster.is_some() => fault(Level::Warning, "nobody is mapped to Slurm, so it runs no jobs", "add `[[slurm.users]]` to site.toml"),
+(_, _, users) if self.cluster.is_some() => fine(format!("it hands the jobs of {} to Slurm", some_of(users, 8))),
             (_, false, _) => fine(format!("it runs no jobs, because no machine is described under this host's name, {}", gridlore_formats::host::name())),
             (Err(cause), ..) => fault(Level::Warning, format!("it cannot confine jobs, so it takes no guests: {cause}"), "use Linux 5.13 or later with Landlock, and run the peer as root or allow unprivileged user namespaces"),
             (Ok(()), _, []) => fine("it confines jobs, and runs only its own users'; `gridlore allow SITE` admits guests"),

@@ -7,7 +7,7 @@ use gridlore_executor::{
 use gridlore_formats::host::{self, Gpu};
 use gridlore_model::{
     codec,
-    job::{Attempt, Stream},
+    job::{Attempt, Ending, Stream},
     text::stable_hash,
 };
 use gridlore_scheduler::{Event, Run};
@@ -32,6 +32,8 @@ const CHUNK_BYTES: usize = 1 << 20;
 /// How long a reader that follows a job waits for more output.
 pub const FOLLOW: Duration = Duration::from_secs(3);
 
+const POLL: Duration = Duration::from_millis(200);
+
 /// Under this name the site keeps a hash of the host's boot id.
 const BOOT: &str = "boot";
 pub const NO_OUTPUT: &str = "it has none, or keeps it no longer";
@@ -54,7 +56,9 @@ pub struct Chunk {
 }
 
 pub struct Executor {
-    attempts: Attempts,
+    pub attempts: Attempts,
+    pub apptainer: Option<std::path::PathBuf>,
+    pub path: String,
     pub gpus: Vec<Gpu>,
     /// At most one order is waiting for each attempt that holds room here.
     orders: mpsc::UnboundedSender<Order>,
@@ -118,7 +122,18 @@ impl Executor {
         let (attempts, gpus, news) =
             (Attempts::of_site(folder.path()), host::gpus(), broadcast::Sender::new(256));
         Ok((
-            Self { attempts, gpus, orders, confinement: Mutex::new(confinement), news },
+            Self {
+                attempts,
+                apptainer: host::program("apptainer"),
+                path: std::env::join_paths(host::job_path())
+                    .unwrap_or_default()
+                    .to_string_lossy()
+                    .into(),
+                gpus,
+                orders,
+                confinement: Mutex::new(confinement),
+                news,
+            },
             Link { stream, orders: queue },
         ))
     }
@@ -175,9 +190,13 @@ impl Executor {
             if is_news || !request.follow || time::Instant::now() >= deadline {
                 return Ok(chunk);
             }
-            let _ = time::timeout_at(deadline, async {
-                while news.recv().await.is_ok_and(|about| about != request.attempt) {}
-            })
+            // Nothing tells of new output in a pilot's folder.
+            let is_polled = self.attempts.folder(&request.attempt).is_symlink()
+                || !self.attempts.folder(&request.attempt).exists();
+            let _ = time::timeout_at(
+                if is_polled { time::Instant::now() + POLL } else { deadline },
+                async { while news.recv().await.is_ok_and(|about| about != request.attempt) {} },
+            )
             .await;
         }
     }
@@ -189,8 +208,13 @@ impl Peer {
         if boot.is_some() && self.site.number(BOOT)? == boot {
             return Ok(());
         }
-        let attempts: Vec<Attempt> =
-            self.released_runs().await.into_iter().map(|run| run.attempt).collect();
+        let attempts: Vec<Attempt> = self
+            .released_runs()
+            .await
+            .into_iter()
+            .filter(|run| run.pilot.is_none())
+            .map(|run| run.attempt)
+            .collect();
         self.executor
             .attempts
             .claim_all(&attempts)
@@ -211,18 +235,10 @@ impl Peer {
         self: Arc<Self>,
         Link { mut stream, mut orders }: Link,
     ) -> Result<()> {
-        let attempts = self.executor.attempts.clone();
-        tokio::spawn(async move {
-            loop {
-                let attempts = attempts.clone();
-                let _ = tokio::task::spawn_blocking(move || attempts.prune()).await;
-                time::sleep(Duration::from_secs(86_400)).await;
-            }
-        });
         loop {
             // The supervisor starts nothing twice, so everything in the journal can simply be asked for again.
             for run in self.released_runs().await {
-                if run.is_stopping { self.executor.stop(&run) } else { self.start_run(&run) }
+                if run.is_stopping { self.stop_run(&run) } else { self.start_run(&run) }
             }
             let (mut reader, mut writer) = tokio::io::split(stream);
             let send = async {
@@ -246,6 +262,18 @@ impl Peer {
         }
     }
 
+    pub(crate) async fn end_run(self: Arc<Self>, attempt: Attempt, endings: Vec<Ending>) {
+        let ago = self.executor.attempts.ended_ago(&attempt).unwrap_or_default();
+        self.scheduling.handle(Event::Ended(attempt.clone(), endings, ago)).await;
+        let clear = move |peer: &Self| {
+            peer.executor
+                .attempts
+                .clear(&attempt)
+                .doing(format_args!("remove the files of {attempt}"))
+        };
+        self.blocking(clear).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+
     async fn take_reports(
         self: &Arc<Self>,
         reader: &mut (impl tokio::io::AsyncRead + Unpin),
@@ -262,20 +290,7 @@ impl Peer {
                     continue;
                 }
                 Report::Ended(attempt, endings) => {
-                    let (peer, ended) = (self.clone(), attempt.clone());
-                    tokio::spawn(async move {
-                        let ago = peer.executor.attempts.ended_ago(&ended).unwrap_or_default();
-                        peer.scheduling.handle(Event::Ended(ended.clone(), endings, ago)).await;
-                        let cleared = peer
-                            .blocking(move |peer| {
-                                peer.executor
-                                    .attempts
-                                    .clear(&ended)
-                                    .doing(format_args!("remove the files of {ended}"))
-                            })
-                            .await;
-                        cleared.unwrap_or_else(|error| tracing::warn!("{error}"));
-                    });
+                    tokio::spawn(self.clone().end_run(attempt.clone(), endings));
                     attempt
                 }
             };

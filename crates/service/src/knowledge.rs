@@ -59,7 +59,7 @@ pub struct Revision {
 /// What the peer keeps of its knowledge base between changes.
 #[derive(Default)]
 pub struct Knowledge {
-    content: Content,
+    pub content: Content,
     uses: BTreeSet<SiteName>,
     pub imports: Ontologies,
 }
@@ -227,8 +227,12 @@ impl Peer {
             .database
             .get(&SOURCES, host::SOURCE_NAME)?
             .is_some_and(|source| host::is_probed(&source));
-        let probed = was_probed.then(host::placeholder);
-        let revision = self.revise(Change::Load(Vec::from_iter(probed)), site.imports()?).await;
+        let change = match was_probed {
+            // The peer's own host is not one of a cluster's nodes.
+            true if self.cluster.is_some() => Change::Unload(host::SOURCE_NAME.into()),
+            _ => Change::Load(Vec::from_iter(was_probed.then(host::placeholder))),
+        };
+        let revision = self.revise(change, site.imports()?).await;
         let (revision, imports) = match revision {
             Ok(revision) => (revision, site.imports()?),
             Err(_) => (self.revise(Change::None, Ontologies::new()).await?, Ontologies::new()),

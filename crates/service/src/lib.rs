@@ -1,8 +1,10 @@
 //! A site and its running peer, behind one typed API. Every interface is a thin layer over [`api`].
 
 pub mod api;
+mod audit;
 mod autonomy;
 mod candidates;
+mod cleanup;
 mod client;
 mod control;
 mod database;
@@ -12,24 +14,29 @@ mod executor;
 mod find;
 mod folder;
 mod groups;
+mod inputs;
 pub mod json;
 mod knowledge;
 mod layouts;
 mod listen;
 mod live;
+mod logs;
 mod membership;
 mod ontologies;
-mod output;
+mod outputs;
 mod peer;
 mod routing;
 mod runs;
 mod scheduling;
+mod script;
 pub mod settings;
 pub mod setup;
 mod site;
+pub mod slurm;
 pub mod sparql;
 mod status;
 mod submit;
+mod transfer;
 
 pub use client::Client;
 pub use error::{Context, Error, ErrorKind, Result};

@@ -3,6 +3,7 @@
 use crate::{
     Context, Error, Peer, Result,
     api::{Invite, Promote, Revoke},
+    routing::{self, PeerRequest},
     site::Site,
 };
 use gridlore_discovery::Trace;
@@ -129,6 +130,46 @@ impl Peer {
             ));
         }
         self.decree(roster.revocation(&admin, &name), None).await
+    }
+
+    pub(crate) async fn leave(self: &Arc<Self>, caller: &crate::control::Caller) -> Result<()> {
+        let roster = self.roster_to_act_on()?;
+        let jobs = self
+            .scheduling
+            .read(|scheduler, _| {
+                scheduler.home().active().len() + scheduler.provider().running().count()
+            })
+            .await;
+        if roster.members().len() > 1 && roster.admins().eq([self.name()]) {
+            return Err(Error::failed(
+                "this site is the federation's only admin; `gridlore promote` another first",
+            ));
+        } else if jobs > 0 {
+            return Err(Error::failed(
+                "jobs of this site, or at it, have not ended; cancel its own, and `gridlore ban '*'` stops the rest",
+            ));
+        }
+        let departure = roster
+            .departure(&self.site.identity.key)
+            .ok_or(Error::failed("this site is no member"))?;
+        let others: Vec<_> = self
+            .running_sites()
+            .await
+            .into_iter()
+            .filter(|site| site != self.name())
+            .take(WITNESSES)
+            .collect();
+        let request = PeerRequest::Decree(departure);
+        let told = others
+            .iter()
+            .map(|site| routing::call::<()>(&self.network, site, &request, Duration::from_secs(5)));
+        if !futures::future::join_all(told).await.iter().any(Result::is_ok) {
+            return Err(Error::failed(
+                "no other member answered, so nobody knows that this site leaves; try again later",
+            ));
+        }
+        self.audit.act(caller, "leave", &[self.name()]);
+        Ok(())
     }
 
     async fn decree(self: &Arc<Self>, decree: Decree, concerns: Option<SiteName>) -> Result<()> {

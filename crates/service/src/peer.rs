@@ -2,7 +2,8 @@
 
 use crate::{
     Context, Error, Folder, Result,
-    api::{Impair, Info, SetGuests},
+    api::{Impair, Info},
+    audit::Audit,
     control,
     database::Batch,
     executor::Executor,
@@ -13,9 +14,11 @@ use crate::{
     settings::Settings,
     setup::{ADMITTED, refused},
     site::{LASTING, Site},
+    slurm::Cluster,
+    transfer::Files,
 };
 use gridlore_discovery::{Coverage, Discovery};
-use gridlore_model::{SiteName, policy::Guests};
+use gridlore_model::SiteName;
 use gridlore_network::{Config, Network};
 use gridlore_scheduler::Event;
 use gridlore_trust::{Refusal, Roster};
@@ -46,6 +49,9 @@ pub struct Peer {
     pub(crate) discovery: Arc<Discovery<Router>>,
     pub(crate) scheduling: Scheduling,
     pub(crate) executor: Executor,
+    pub(crate) cluster: Option<Cluster>,
+    pub(crate) files: Files,
+    pub(crate) audit: Audit,
     /// Locked for the whole of each change.
     pub(crate) knowledge: Mutex<Knowledge>,
     pub(crate) outline: watch::Sender<Outline>,
@@ -131,6 +137,12 @@ impl Peer {
             saved_roster: Arc::new(roster).into(),
             token: folder.token()?,
             http: format!("http://{}", http.local_addr().doing("listen for HTTP")?),
+            cluster: settings
+                .slurm
+                .clone()
+                .map(|slurm| Cluster::new(slurm, &site.identity.key.public())),
+            files: Files::new(folder, &settings.files),
+            audit: Audit::new(folder),
             settings: watch::Sender::new(settings),
             knowledge: Mutex::default(),
             outline: watch::Sender::default(),
@@ -167,6 +179,8 @@ impl Peer {
         });
         tasks.spawn(peer.clone().follow_imports());
         tasks.spawn(peer.clone().follow_candidates());
+        tasks.spawn(peer.clone().keep_tidy());
+        tasks.spawn(peer.clone().follow_slurm());
         tasks.spawn(peer.clone().serve_socket(socket));
         Ok(Running { peer, http: Some(http), tasks, _discovery: discovery_tasks })
     }
@@ -295,26 +309,7 @@ impl Peer {
             .then(|| self.network.impair(impairments))
             .ok_or(Error::failed("only the sites of a testnet can be cut off or delayed"))
     }
-
-    pub(crate) async fn set_guests(self: &Arc<Self>, change: SetGuests) -> Result<Vec<Guests>> {
-        if let (Err(cause), false) = (
-            self.executor.confinement(),
-            change.allow.is_empty() || self.settings.borrow().jobs.stand_in,
-        ) {
-            return Err(Error::failed(format!(
-                "this host cannot confine jobs, so it takes no guests: {cause}"
-            )));
-        }
-        let guests = {
-            let _one_at_a_time = self.knowledge.lock().await;
-            let guests = self.blocking(move |peer| peer.site.set_guests(change)).await?.jobs.guests;
-            self.settings.send_modify(|settings| settings.jobs.guests = guests.clone());
-            guests
-        };
-        self.publish_policy().await.map(|()| guests)
-    }
 }
-
 impl Running {
     /// Serves until `stop` completes or a task fails, then takes the site's machines off offer.
     pub async fn serve_until(mut self, stop: impl Future<Output = ()>) -> Result<()> {

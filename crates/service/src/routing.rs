@@ -20,7 +20,12 @@ pub enum PeerRequest {
     Output(LogRequest),
     /// The reply is a `live::Reply`.
     Live(Question),
+    /// The reply is a `Result<transfer::Reply>`.
+    Files(crate::transfer::Request),
+    /// From a site that leaves.
+    Decree(gridlore_trust::Decree),
 }
+
 pub async fn call<T: DeserializeOwned>(
     network: &Network,
     to: &SiteName,
@@ -131,6 +136,16 @@ impl Peer {
                     }
                     Ok(PeerRequest::Live(question)) => {
                         codec::encode(WIRE_FORMAT, &peer.answer_live(&from, question).await)
+                    }
+                    Ok(PeerRequest::Files(request)) => {
+                        codec::encode(WIRE_FORMAT, &peer.serve_files(&from, request).await)
+                    }
+                    Ok(PeerRequest::Decree(decree)) => {
+                        let _ = reply.send(codec::encode(WIRE_FORMAT, &()));
+                        // The decree cuts the connection, which must carry the reply first.
+                        tokio::time::sleep(Duration::from_millis(500)).await;
+                        let _ = peer.network.enact(decree);
+                        return;
                     }
                     Ok(_) => return,
                     Err(error) => {

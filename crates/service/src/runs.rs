@@ -1,11 +1,15 @@
 //! What the supervisor is told of an attempt: each rank's variables, devices and limits.
 
-use crate::Peer;
-use gridlore_executor::{Rank, Work};
+use crate::{Peer, script};
+use gridlore_executor::{Extras, Rank, Work};
 use gridlore_formats::host::Gpu;
 use gridlore_model::SiteName;
 use gridlore_scheduler::{Host, Placement, Run};
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    path::PathBuf,
+    sync::Arc,
+};
 
 fn listed<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
@@ -15,16 +19,92 @@ fn variables<const N: usize>(pairs: [(&str, String); N]) -> impl Iterator<Item =
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value))
 }
 
+/// How CUDA is to name a job's GPUs. In its sandbox it sees only these, so they count from 0.
+pub fn visible(gpus: &[&Gpu]) -> String {
+    let uuids: Option<Vec<&str>> = gpus.iter().map(|gpu| gpu.uuid.as_deref()).collect();
+    uuids.map_or_else(|| listed(0..gpus.len()), listed)
+}
+
 impl Peer {
-    pub(crate) fn start_run(&self, run: &Run) {
-        let Run { attempt, ask, launch, placements, hosts: Some(hosts), .. } = run else { return };
+    /// It can be repeated: nothing starts twice.
+    pub(crate) fn start_run(self: &Arc<Self>, run: &Run) {
+        let Some(work) = self.work(run) else { return };
+        if run.launch.inputs.is_none() && run.pilot.is_none() {
+            return self.executor.begin(work);
+        }
+        let (peer, run) = (self.clone(), run.clone());
+        tokio::spawn(async move {
+            let _turn = peer.files.turn(&run.attempt).await;
+            match peer.cluster.as_ref().zip(run.pilot) {
+                Some((cluster, pilot)) => peer.order_pilot(cluster.spool(pilot), &run, work).await,
+                None if peer.executor.attempts.folder(&run.attempt).exists() => {
+                    peer.executor.begin(work)
+                }
+                None => {
+                    let folder = peer.executor.attempts.inputs(&run.attempt);
+                    let failure =
+                        peer.place_inputs(&run, folder).await.err().map(|error| error.message);
+                    peer.executor.begin(Work {
+                        extras: Extras { has_inputs: failure.is_none(), failure, ..work.extras },
+                        ..work
+                    });
+                }
+            }
+        });
+    }
+
+    pub(crate) fn stop_run(&self, run: &Run) {
+        match self.cluster.as_ref().zip(run.pilot) {
+            Some((cluster, pilot)) => _ = cluster.spool(pilot).stop(),
+            None => self.executor.stop(run),
+        }
+    }
+
+    /// The words that run a command in `image`, with the sandbox's folders and GPUs.
+    fn container(&self, image: &str, run: &Run, shares: &[PathBuf]) -> Vec<String> {
+        let program = self
+            .executor
+            .apptainer
+            .as_ref()
+            .map_or("apptainer".into(), |path| path.to_string_lossy());
+        let mut words = Vec::from([
+            &*program,
+            "--quiet",
+            "exec",
+            "--userns",
+            "--no-mount",
+            "bind-paths,home,cwd,tmp",
+            "--no-eval",
+        ]);
+        if run.placements.iter().any(|place| place.gpus != 0) {
+            words.push(
+                if self.executor.gpus.iter().any(|gpu| gpu.vendor.eq_ignore_ascii_case("amd")) {
+                    "--rocm"
+                } else {
+                    "--nv"
+                },
+            );
+        }
+        words.extend(
+            ["/job", "/tmp"]
+                .into_iter()
+                .chain(shares.iter().filter_map(|share| share.to_str()))
+                .flat_map(|folder| ["--bind", folder]),
+        );
+        words.into_iter().chain(["--pwd", "/job", "--", image]).map(Into::into).collect()
+    }
+
+    fn work(&self, run: &Run) -> Option<Work> {
+        let Run { attempt, ask, launch, placements, hosts: Some(hosts), .. } = run else {
+            return None;
+        };
         let (jobs, is_local) = (self.settings.borrow().jobs.clone(), ask.user.site == *self.name());
         let own = hosts.iter().enumerate().filter(|(_, host)| host.site == *self.name());
         let numbers: HashMap<&str, usize> =
             own.map(|(rank, host)| (host.machine.as_str(), rank)).collect();
         let sets_threads = launch.environment.iter().any(|(name, _)| name == "OMP_NUM_THREADS");
         let rank = |placement: &Placement| {
-            let (gpus, visible) = self.gpus_of(placement, jobs.stand_in);
+            let (gpus, visible) = self.gpus_of(placement, jobs.stand_in || run.pilot.is_some());
             let number = numbers.get(placement.machine.as_str()).unwrap_or(&0);
             let own = [
                 ("GRIDLORE_MACHINE", placement.machine.to_string()),
@@ -35,12 +115,20 @@ impl Peer {
             ];
             // Libraries would otherwise start a thread for every core of the host.
             let threads = variables([("OMP_NUM_THREADS", placement.cores.to_string())]);
+            let slurm = launch
+                .script
+                .iter()
+                .flat_map(|script| script::variables(script, run, hosts, *number, placement));
             let devices: BTreeSet<_> = gpus.iter().flat_map(|gpu| gpu.devices.clone()).collect();
             Rank {
-                environment: variables(own).chain(threads.filter(|_| !sets_threads)).collect(),
+                environment: variables(own)
+                    .chain(threads.filter(|_| !sets_threads))
+                    .chain(slurm)
+                    .collect(),
                 name: (hosts.len() > 1)
                     .then(|| format!("rank {number} on {} at {}", placement.machine, self.name())),
-                cores: placement.cores,
+                // In a testnet one host stands in for many machines, and under Slurm that sees to cores.
+                cores: if jobs.stand_in || run.pilot.is_some() { 0 } else { placement.cores },
                 memory: placement.memory,
                 devices: devices.into_iter().collect(),
             }
@@ -63,7 +151,24 @@ impl Peer {
         let is_own_account = || {
             ask.user.account == crate::control::account_name(rustix::process::geteuid().as_raw())
         };
-        self.executor.begin(Work {
+        let tasks = run.tasks.clone().unwrap_or(0..0);
+        let indexes = launch
+            .script
+            .iter()
+            .flat_map(|script| script.indexes().skip(tasks.start as usize).take(tasks.len()));
+        Some(Work {
+            extras: Extras {
+                path: self.executor.path.clone(),
+                script: launch.script.as_ref().map(|script| script.text.clone()),
+                indexes: indexes.collect(),
+                container: launch
+                    .image
+                    .iter()
+                    .flat_map(|image| self.container(image, run, &jobs.shares))
+                    .collect(),
+                has_outputs: !launch.outputs.is_empty(),
+                ..Extras::default()
+            },
             attempt: attempt.clone(),
             command: launch.command.clone(),
             environment: user.chain(asked.cloned()).chain(variables(common)).collect(),
@@ -75,7 +180,7 @@ impl Peer {
                 || (is_local && self.executor.confinement().is_err() && is_own_account()),
             network: is_local || jobs.guest_network || (jobs.stand_in && hosts.len() > 1),
             shares: jobs.shares.clone(),
-        });
+        })
     }
 
     /// The host of a site's peer, which is where that site runs jobs.
@@ -92,13 +197,7 @@ impl Peer {
             (0..128).filter(|device| placement.gpus >> device & 1 == 1).collect();
         let gpus =
             if stands_in { Vec::new() } else { self.host_gpus(&placement.machine, &numbers) };
-        let uuids: Vec<&str> = gpus.iter().filter_map(|gpu| gpu.uuid.as_deref()).collect();
-        let visible = match gpus.len() {
-            0 => listed(numbers),
-            // In its sandbox a job sees only its own devices, so they count from 0.
-            count if uuids.len() < count => listed(0..count),
-            _ => listed(uuids),
-        };
+        let visible = if gpus.is_empty() { listed(numbers) } else { visible(&gpus) };
         (gpus, visible)
     }
 

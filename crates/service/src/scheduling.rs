@@ -10,7 +10,7 @@ use crate::{
     site::Site,
 };
 use gridlore_model::{SiteName, codec};
-use gridlore_scheduler::{Change, Event, HEARTBEAT, Message, Record, Scheduler, Step, Time};
+use gridlore_scheduler::{Change, Event, HEARTBEAT, Message, Note, Record, Scheduler, Step, Time};
 use rustix::time::{ClockId, clock_gettime};
 use std::{
     collections::BTreeMap,
@@ -77,7 +77,11 @@ impl Scheduling {
                 if let Err(error) = journal.commit(&batch(std::mem::take(&mut step.changes))) {
                     return drop(steps.send(Err(error)));
                 }
-                if !(step.messages.is_empty() && step.start.is_empty() && step.stop.is_empty()) {
+                if !(step.messages.is_empty()
+                    && step.start.is_empty()
+                    && step.stop.is_empty()
+                    && step.notes.is_empty())
+                {
                     let _ = steps.send(Ok(step));
                 }
                 if has_news {
@@ -189,9 +193,21 @@ impl Peer {
         mut steps: UnboundedReceiver<Result<Step>>,
     ) -> Result<()> {
         while let Some(step) = steps.recv().await {
-            let Step { messages, start, stop, .. } = step?;
-            start.iter().for_each(|run| self.start_run(run));
-            stop.iter().for_each(|run| self.executor.stop(run));
+            let Step { messages, start, stop, notes, .. } = step?;
+            for run in &start {
+                self.audit.started(run);
+                self.start_run(run);
+            }
+            stop.iter().for_each(|run| self.stop_run(run));
+            for note in notes {
+                match note {
+                    Note::Refused(job, user, reason) => {
+                        self.audit.refused(Some(&job), &user, &reason)
+                    }
+                    Note::Ended(run) => self.audit.ended(&run, Origin::at(self.scheduling.now())),
+                    Note::Finished(attempt) => drop(tokio::spawn(self.clone().bring_home(attempt))),
+                }
+            }
             let mut by_site: BTreeMap<SiteName, Vec<(usize, Vec<Message>)>> = BTreeMap::new();
             for (site, message) in messages {
                 let (batches, size) =

@@ -54,6 +54,8 @@ pub struct Settings {
     pub network: Network,
     pub jobs: Jobs,
     pub scheduler: Scheduler,
+    pub files: Files,
+    pub slurm: Option<Slurm>,
     pub discovery: Discovery,
     pub http: Http,
     pub sparql: Sparql,
@@ -75,6 +77,7 @@ pub struct Jobs {
     #[serde(deserialize_with = "folders")]
     pub shares: Vec<PathBuf>,
     pub banned: Vec<Guests>,
+    #[serde(deserialize_with = "hosts")]
     pub drained: Vec<String>,
     #[serde(deserialize_with = "time")]
     max_time: Option<Duration>,
@@ -86,6 +89,39 @@ pub struct Jobs {
     pub own_first: bool,
     /// For testnets: this host runs the jobs of every described machine, and trusts all members.
     pub stand_in: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Files {
+    #[serde(deserialize_with = "size")]
+    cache: Option<u64>,
+    #[serde(deserialize_with = "size")]
+    logs: Option<u64>,
+    #[serde(deserialize_with = "time")]
+    keep: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Slurm {
+    #[serde(deserialize_with = "folder")]
+    pub spool: PathBuf,
+    pub partitions: Vec<String>,
+    /// This program's path on the nodes.
+    pub program: Option<PathBuf>,
+    pub max_queued: Option<std::num::NonZero<usize>>,
+    #[serde(default)]
+    pub users: Vec<SlurmUser>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SlurmUser {
+    pub who: Guests,
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    pub qos: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -172,19 +208,23 @@ fn addresses<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Erro
     })
 }
 
+fn real_folder(path: PathBuf) -> Result<PathBuf, String> {
+    let real = path
+        .canonicalize()
+        .ok()
+        .filter(|real| path.is_absolute() && real.is_dir() && real.parent().is_some());
+    real.ok_or(format!("{path:?} is not the full path of a folder to share"))
+}
+
+fn folder<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
+    checked(input, real_folder)
+}
+
 fn folders<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
-    let real = |path: &PathBuf| {
-        path.canonicalize()
-            .ok()
-            .filter(|real| path.is_absolute() && real.is_dir() && real.parent().is_some())
-    };
-    checked(input, |all: Vec<PathBuf>| {
-        all.iter()
-            .map(|path| {
-                real(path).ok_or(format!("{path:?} is not the full path of a folder to share"))
-            })
-            .collect()
-    })
+    checked(input, |all: Vec<PathBuf>| all.into_iter().map(real_folder).collect())
+}
+fn hosts<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    checked(input, |lists: Vec<String>| crate::autonomy::expand(&lists))
 }
 
 fn replicas<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
@@ -247,6 +287,20 @@ fn loopback<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D
             Err("HTTP has no TLS, so it listens only on loopback, such as 127.0.0.1:7469".into())
         }
     })
+}
+
+impl Files {
+    pub fn cache(&self) -> u64 {
+        self.cache.unwrap_or(50 << 30)
+    }
+
+    pub fn logs(&self) -> u64 {
+        self.logs.unwrap_or(10 << 30)
+    }
+
+    pub fn keep(&self) -> Duration {
+        self.keep.unwrap_or(Duration::from_secs(31 * 86_400))
+    }
 }
 
 impl Jobs {

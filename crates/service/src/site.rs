@@ -104,6 +104,11 @@ impl Site {
 
     pub fn set_guests(&self, SetGuests { allow, deny }: SetGuests) -> Result<Settings> {
         let settings = Settings::read(&self.folder)?;
+        if settings.slurm.is_some() {
+            return Err(Error::bad_input(
+                "a Slurm site runs the jobs of those whom `[[slurm.users]]` maps in site.toml; `gridlore ban` stops one at once",
+            ));
+        }
         let mut guests = settings.jobs.guests.clone();
         for denied in &deny {
             let covers = |allowed: &Guests| match (denied, allowed) {

@@ -203,6 +203,13 @@ impl Peer {
                 starts_in.map(|wait| SystemTime::now() + wait).or(status.expected_start);
             status.reason = Some(reason);
         }
+        if status.started.is_none() && status.ended.is_none() {
+            let spec = self
+                .scheduling
+                .read(move |scheduler, _| Some(scheduler.home().job(number)?.spec().clone()))
+                .await;
+            status.reason = spec.and_then(|spec| self.files.news_of(&spec)).or(status.reason);
+        }
         Ok(status)
     }
 

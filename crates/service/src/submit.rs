@@ -7,6 +7,7 @@ use crate::{
     control::Caller,
 };
 use gridlore_discovery::{Trace, groups::Needs};
+use gridlore_files::{RESERVE_BYTES, free_bytes};
 use gridlore_model::{
     Expr, PartKind, SiteName, Test, UserName, codec,
     explain::Clause,
@@ -24,7 +25,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 fn check(Submit { launch, limit, array, retries, begin, .. }: &Submit) -> Result<(), String> {
     let variables = launch.environment.iter().flat_map(|(name, value)| [name, value]);
-    let has_nul = launch.command.iter().chain(variables).any(|text| text.contains('\0'));
+    let has_nul =
+        launch.command.iter().chain(&launch.image).chain(variables).any(|text| text.contains('\0'));
     let longest = format_duration(MAX_TIME_LIMIT);
     Err(
         if launch.command.is_empty() || has_nul || codec::encode(0, launch).len() > MAX_LAUNCH_BYTES
@@ -33,6 +35,12 @@ fn check(Submit { launch, limit, array, retries, begin, .. }: &Submit) -> Result
                 "a job needs a command, which with its environment may hold up to {} MiB",
                 MAX_LAUNCH_BYTES >> 20
             )
+        } else if launch
+            .outputs
+            .iter()
+            .any(|path| gridlore_files::relative(path.as_ref()).as_ref() != Some(path))
+        {
+            "an output is a path inside the working folder".into()
         } else if limit.is_zero() || *limit > MAX_TIME_LIMIT {
             format!("a time limit is more than 0 and at most {longest}")
         } else if array.is_some_and(|tasks| !(1..=MAX_ARRAY).contains(&tasks)) {
@@ -63,7 +71,7 @@ pub fn needs_gpus(filter: &Expr) -> bool {
 }
 
 /// Why no site, and no sites together, have enough machines for a job of like ones.
-fn shortfall(spec: &Spec, Candidates { sites, .. }: &Candidates) -> Option<String> {
+pub fn shortfall(spec: &Spec, Candidates { sites, .. }: &Candidates) -> Option<String> {
     let (needed, largest) = (spec.units(), sites.iter().max_by_key(|site| site.units)?);
     let mut units: Vec<u64> = sites.iter().map(|site| site.units.into()).collect();
     units.sort_unstable();
@@ -108,17 +116,41 @@ fn beyond_limits(spec: &Spec, sites: &BTreeMap<SiteName, JobPolicy>) -> String {
 }
 
 impl Peer {
-    pub(crate) async fn submit(&self, caller: &Caller, submit: Submit) -> Result<Submitted> {
+    pub(crate) async fn submit(
+        self: &Arc<Self>,
+        caller: &Caller,
+        submit: Submit,
+    ) -> Result<Submitted> {
+        self.accept(caller, submit)
+            .await
+            .inspect_err(|error| self.audit.refused(None, &caller.at(self.name()), &error.message))
+    }
+
+    async fn accept(self: &Arc<Self>, caller: &Caller, submit: Submit) -> Result<Submitted> {
         check(&submit).map_err(Error::bad_input)?;
-        if let (Err(cause), false) = (self.executor.confinement(), caller.is_admin) {
+        if free_bytes(self.site.folder.path()) < RESERVE_BYTES {
+            return Err(Error::failed("the site's disk is full, so it accepts no more jobs"));
+        } else if let Some(tree) = submit.launch.inputs.clone() {
+            self.require_stored(caller.at(self.name()), tree).await?;
+        }
+        let mut notes = Vec::new();
+        if let (Err(cause), false) =
+            (self.executor.confinement(), caller.is_admin || self.cluster.is_some())
+        {
             return Err(Error::failed(format!(
                 "this host cannot confine jobs, so only the site's own account may submit here: {cause}"
             )));
         }
-        let Submit { machines, resources, limit, launch, array, retries, begin, .. } = submit;
+        let Submit { machines, resources, limit, launch, array, throttle, retries, begin, .. } =
+            submit;
         let trace = &mut Trace::default();
         let (mut clauses, groups, condition, request, may_span) = match machines {
-            Machines::Alike { condition, count, may_span } => {
+            Machines::Alike { condition, count, may_span, features } => {
+                let constraints;
+                (constraints, notes) = self.constraints(features).await;
+                let condition = gridlore_model::query::all_of(
+                    condition.into_iter().chain(constraints).collect(),
+                );
                 let clauses = match &condition {
                     Some(condition) => self.resolve(condition, trace).await?.0,
                     None => Vec::new(),
@@ -171,10 +203,11 @@ impl Peer {
         let without = without.map(|demand| {
             format!("group `{}` gets no GPUs, because its condition asks for none", demand.group)
         });
-        let notes = unasked.into_iter().chain(without).collect();
+        notes.extend(unasked.into_iter().chain(without));
         let spec = Spec {
             condition,
             array,
+            throttle: throttle.map(|most| most.max(1)),
             retries,
             begin,
             span: may_span.then_some(Span { unit: Unit::Machines, stretch: 1.0 }),
@@ -188,7 +221,8 @@ impl Peer {
         {
             return Err(self.refusal(&spec, &clauses, request, prospects, trace).await);
         }
-        let (machines, candidates) = (spec.ask.machines(), Arc::new(prospects.candidates));
+        let (machines, candidates) =
+            (spec.ask.machines(), Arc::new(self.with_inputs(&spec, prospects.candidates, true)));
         let id = self
             .scheduling
             .with(move |scheduler, now, step| scheduler.submit(now, spec, candidates, step))

@@ -422,7 +422,7 @@ fn the_tickets_of_a_home_that_has_died_do_not_hold_up_a_site() {
 
 #[test]
 fn under_seeded_faults_nothing_is_overbooked_or_starts_twice_and_every_job_settles() {
-    for seed in 0..2000 {
+    for seed in (0..2000).chain([8008, 32_700]) {
         assert_eq!(gridlore_sim::faults::run(seed).err(), None, "seed {seed}");
     }
 }

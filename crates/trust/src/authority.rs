@@ -84,6 +84,8 @@ impl<'a> Admin<'a> {
 pub enum Decree {
     Appoint(Official<Appointment>),
     Revoke(Official<Revocation>),
+    /// A site revokes itself.
+    Leave(Box<crate::Certificate>, Signed<Revocation>),
 }
 
 impl Decree {
@@ -91,6 +93,7 @@ impl Decree {
         match self {
             Self::Appoint(official) => official.signed.fingerprint(),
             Self::Revoke(official) => official.signed.fingerprint(),
+            Self::Leave(_, signed) => signed.fingerprint(),
         }
     }
 }

@@ -190,8 +190,14 @@ impl Roster {
     }
 
     fn revocations(&self) -> impl Iterator<Item = &Revocation> {
-        self.decrees.iter().filter_map(|decree| {
-            if let Decree::Revoke(official) = &**decree { Some(official.value()) } else { None }
+        self.revocations_by(true).chain(self.revocations_by(false))
+    }
+
+    fn revocations_by(&self, admins: bool) -> impl Iterator<Item = &Revocation> {
+        self.decrees.iter().filter_map(move |decree| match &**decree {
+            Decree::Revoke(official) if admins => Some(official.value()),
+            Decree::Leave(_, signed) if !admins => Some(&signed.value),
+            _ => None,
         })
     }
 
@@ -207,17 +213,22 @@ impl Roster {
     fn stands<T: Signable>(&self, official: &Official<T>) -> bool {
         self.revocations().next().is_none()
             || official.links(&self.federation).all(|(signer, statement)| {
-                let mut against =
-                    self.revocations().filter(|revocation| revocation.key == *signer).peekable();
-                against.peek().is_none()
-                    || against.any(|revocation| revocation.spared.contains(&statement))
+                // What a site spares of its own when it leaves does not undo an admin's revocation.
+                [true, false].into_iter().all(|admins| {
+                    let mut against = self
+                        .revocations_by(admins)
+                        .filter(|revocation| revocation.key == *signer)
+                        .peekable();
+                    against.peek().is_none()
+                        || against.any(|revocation| revocation.spared.contains(&statement))
+                })
             })
     }
-
     fn is_in_force(&self, decree: &Decree) -> bool {
         match decree {
             Decree::Appoint(official) => self.stands(official),
             Decree::Revoke(official) => self.stands(official),
+            Decree::Leave(..) => true,
         }
     }
 
@@ -252,6 +263,19 @@ impl Roster {
 
     /// A decree that ends a site's membership, and leaves standing what it has done as an admin.
     pub fn revocation(&self, admin: &Admin, name: &SiteName) -> Decree {
+        Decree::Revoke(admin.sign(self.ending_of(name)))
+    }
+
+    /// The decree by which the member with this key leaves.
+    pub fn departure(&self, key: &SecretKey) -> Option<Decree> {
+        let name = self.names.get(&key.public())?;
+        Some(Decree::Leave(
+            Box::new(self.get(name)?.certificate.clone()),
+            key.sign(self.ending_of(name)),
+        ))
+    }
+
+    fn ending_of(&self, name: &SiteName) -> Revocation {
         // No site has this key, so a name that is only invited is barred and no more.
         let key = self.get(name).map_or(PublicKey([0; 32]), |member| *member.key());
         let vouchers =
@@ -259,13 +283,14 @@ impl Roster {
         let decrees = self.decrees.iter().flat_map(|decree| match &**decree {
             Decree::Appoint(official) => official.links(&self.federation).collect::<Vec<_>>(),
             Decree::Revoke(official) => official.links(&self.federation).collect(),
+            Decree::Leave(..) => Vec::new(),
         });
         let spared = vouchers
             .chain(decrees)
             .filter(|(signer, _)| **signer == key)
             .map(|(_, statement)| statement);
         let spared = spared.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
-        Decree::Revoke(admin.sign(Revocation { name: name.clone(), key, spared }))
+        Revocation { name: name.clone(), key, spared }
     }
 
     /// Takes an admin's decree. Says whether that was news.
@@ -276,6 +301,15 @@ impl Roster {
         let is_valid = match &*decree {
             Decree::Appoint(official) => official.is_valid_in(&self.federation),
             Decree::Revoke(official) => official.is_valid_in(&self.federation),
+            Decree::Leave(certificate, signed) => {
+                let Revocation { name, key, .. } = &signed.value;
+                // Each key leaves once, and a used invitation cannot put out the site that used it.
+                (name, key) == (certificate.name(), certificate.key())
+                    && self.get(name).is_none_or(|member| member.key() == key)
+                    && self.revocations_by(false).all(|earlier| earlier.key != *key)
+                    && certificate.is_valid_in(&self.federation)
+                    && signed.is_by(key)
+            }
         };
         if !(is_valid && self.is_in_force(&decree)) {
             return Err(if is_valid { Refusal::Revoked } else { Refusal::NotCertified });

@@ -36,9 +36,9 @@ pub struct Job {
     /// What each machine must meet, as for `find`
     #[arg(long = "where", value_name = "EXPR")]
     pub condition: Option<String>,
-    /// How many machines. The command runs once on each, all at the same time
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_MACHINES)))]
-    pub machines: u32,
+    /// How many machines. The command runs once on each, all at the same time [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_MACHINES)))]
+    pub machines: Option<u32>,
     /// Let the machines be at several sites, if no one site has enough or that starts sooner
     #[arg(long)]
     pub span_sites: bool,
@@ -59,13 +59,29 @@ pub struct Job {
     /// Set a variable for the job. NAME alone passes on its value here
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     pub env: Vec<(String, String)>,
-    /// The command, after `--`
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    /// A file or folder to send along, relative to this folder
+    #[arg(long, value_name = "PATH", value_parser = inside)]
+    pub input: Vec<String>,
+    /// A file or folder that the job makes, to bring back however it ends
+    #[arg(long, value_name = "PATH", value_parser = inside)]
+    pub output: Vec<String>,
+    /// Run in this container: a SIF file or a folder here, a full path at the site, or docker://NAME
+    #[arg(long)]
+    pub image: Option<String>,
+    /// A batch script, which may have #SBATCH lines, and its arguments
+    #[arg(value_name = "SCRIPT", required_unless_present = "command")]
+    pub script: Vec<String>,
+    /// The command
+    #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<String>,
 }
 
+fn inside(text: &str) -> Result<String, String> {
+    gridlore_files::relative(text.as_ref())
+        .ok_or("it must be inside this folder, with no `..` or `/` in front".into())
+}
 /// The wait until a moment. A time of day is the next such, and a moment that has passed is now.
-fn begin(text: &str, now: &ZonedDateTime) -> Result<Duration, String> {
+pub fn begin(text: &str, now: &ZonedDateTime) -> Result<Duration, String> {
     let text = text.trim().to_ascii_lowercase();
     let here = |time: civil::DateTime| {
         time.to_zoned_datetime(now.time_zone().clone()).ok().map(|at| at.timestamp())

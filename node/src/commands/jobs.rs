@@ -5,19 +5,13 @@ use crate::{
     console::{Console, Exit, write_out},
     show::jobs as show,
 };
-use gridlore_model::{
-    job::{Ending, Launch, Resources},
-    text::counted,
-};
+use gridlore_model::job::Ending;
 use gridlore_service::{
     Client, ErrorKind, Folder, Result,
-    api::{
-        Attach, Call, Cancel, Cursor, GetJob, JobStatus, ListJobs, Machines, Output, ReadOutput,
-        Submit, Submitted,
-    },
+    api::{Attach, Call, Cancel, Cursor, GetJob, JobStatus, ListJobs, Output, ReadOutput},
     json,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 use std::{
     collections::BTreeSet,
     io::Write,
@@ -31,60 +25,10 @@ const FIRST_NEWS: Duration = Duration::from_millis(900);
 const LATER_NEWS: Duration = Duration::from_secs(15);
 const ENDED_LISTED: usize = 20;
 
-/// Returns the job's id, and what it is given as JSON.
-fn send(
-    console: &Console,
-    client: &mut Client,
-    job: Job,
-    attached: bool,
-) -> Result<(String, Value)> {
-    let Job {
-        condition,
-        machines,
-        span_sites,
-        request,
-        needs,
-        array,
-        retries,
-        begin,
-        env,
-        command,
-    } = job;
-    let machines = match request {
-        Some(path) => Machines::Groups(super::one_file(&path, "a request")?),
-        None => Machines::Alike { condition, count: machines, may_span: span_sites },
-    };
-    let ((resources, limit), launch) =
-        (needs.resolved(), Launch { command, environment: env, ..Launch::default() });
-    let begin = begin.unwrap_or_default();
-    let Submitted { id, machines, notes } = client.call(Submit {
-        machines,
-        resources,
-        limit,
-        launch,
-        array,
-        retries,
-        begin,
-        attached,
-    })?;
-    console.warn(&notes);
-    let tasks =
-        array.map(|tasks| format!("{}, each with ", counted(tasks, "task"))).unwrap_or_default();
-    console.note(&format!("job {id}: {tasks}{}", show::limits(machines, resources, limit)));
-    let (id, Resources { cores, memory, gpus, .. }) = (id.to_string(), resources);
-    let json = json!({ "id": id, "machines": machines, "cores": cores, "memory": memory, "gpus": gpus, "time_limit": limit.as_secs_f64(), "array": array });
-    Ok((id, json))
-}
-
-pub fn submit(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
-    let (id, json) = send(console, &mut Client::new(folder), job, false)?;
-    console.result(|| json, || id);
-    Ok(Exit::SUCCESS)
-}
-
 pub fn run(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
     let mut client = Client::new(folder);
-    let (id, _) = send(console, &mut client, job, true)?;
+    let has_outputs = !job.output.is_empty();
+    let (id, _) = super::submission::send(console, &mut client, job, true)?;
     let (status, _) = stream(console, &mut client, &id, true, true)?;
     let is_plain = status.tasks.is_none() && status.machines == 1;
     match status.ending() {
@@ -97,10 +41,19 @@ pub fn run(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
             status.reason.as_deref().unwrap_or_default()
         )),
     }
-    Ok(status
+    let exit = status
         .ending()
         .and_then(Ending::exit_code)
-        .map_or(Exit::FAILURE, |code| Exit(code.try_into().unwrap_or(1))))
+        .map_or(Exit::FAILURE, |code| Exit(code.try_into().unwrap_or(1)));
+    let fetched = has_outputs.then(|| super::files::receive(console, &mut client, &id)).transpose();
+    let fetched = fetched.inspect_err(|error| {
+        console.note(&format!("error: {error}; `gridlore fetch {id}` tries again"))
+    });
+    Ok(if exit == Exit::SUCCESS {
+        fetched.map_or(Exit::FAILURE, |fetched| fetched.map_or(exit, |(_, exit)| exit))
+    } else {
+        exit
+    })
 }
 
 pub fn logs(console: &Console, folder: &Folder, id: &str, follow: bool) -> Result<Exit> {
@@ -109,7 +62,7 @@ pub fn logs(console: &Console, folder: &Folder, id: &str, follow: bool) -> Resul
 }
 
 /// Repeats a call across a restart of the peer, and says whether there was one.
-fn patiently<C: Call>(
+pub fn patiently<C: Call>(
     console: &Console,
     client: &mut Client,
     request: impl Fn() -> C,

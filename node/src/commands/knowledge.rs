@@ -56,8 +56,13 @@ pub fn unload(console: &Console, folder: &Folder, name: String) -> Result<Exit> 
 }
 
 pub fn inspect(console: &Console, paths: &[PathBuf]) -> Result<Exit> {
-    let (site, base) =
-        KnowledgeBase::inspect(&collect(paths)?, &"local".parse().map_err(Error::failed)?)?;
+    let sources = collect(paths)?;
+    if let [script] = &sources[..]
+        && gridlore_formats::sbatch::is_script(&script.bytes)
+    {
+        return super::submission::inspect(console, script);
+    }
+    let (site, base) = KnowledgeBase::inspect(&sources, &"local".parse().map_err(Error::failed)?)?;
     let (total, mut matches) = (base.machines(), Matches::default());
     base.shapes.into_iter().for_each(|shape| matches.push(Match::at(site.clone()), shape));
     let mut warnings: Vec<String> = base.warnings.iter().map(ToString::to_string).collect();

@@ -120,10 +120,6 @@ pub fn node(console: &Console, folder: &Folder) -> Result<Exit> {
     outcome.map(|()| Exit::SUCCESS)
 }
 
-fn guest_list(guests: &[Guests]) -> String {
-    if guests.is_empty() { "none".into() } else { some_of(guests, 20) }
-}
-
 pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
     let info = Client::new(folder).call(GetInfo)?;
     console.result(
@@ -176,7 +172,7 @@ pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
                     ),
                 ),
                 ("sources", some_of(sources, 12)),
-                ("guests", guest_list(&info.guests)),
+                ("guests", super::autonomy::list(&info.guests)),
                 ("jobs", format!("{} running here, {confinement}", info.running_jobs)),
                 ("stored", format!("{} for the DHT", format_size(info.stored_bytes))),
                 ("sent", format_size(info.sent_bytes)),
@@ -210,7 +206,7 @@ pub fn set_guests(
     }
     console.result(
         || json!({ "guests": guests }),
-        || format!("Guests who may run jobs here: {}", guest_list(&guests)),
+        || format!("Guests who may run jobs here: {}", super::autonomy::list(&guests)),
     );
     Ok(Exit::SUCCESS)
 }

@@ -24,7 +24,7 @@ pub struct Command {
     /// Owns what `arguments` and `environment` point to.
     strings: Vec<CString>,
     arguments: Vec<*const c_char>,
-    /// It ends with a place for the task's index, and a null.
+    /// It ends with two places for the task's own variables, and a null.
     environment: Vec<*const c_char>,
     folder: CString,
     account: Option<u32>,
@@ -93,22 +93,24 @@ impl Command {
                 .collect()
         };
         let (arguments, environment) =
-            (pointers(&strings[..words.len()], 1), pointers(&strings[words.len()..], 2));
+            (pointers(&strings[..words.len()], 1), pointers(&strings[words.len()..], 3));
         let folder = CString::new(folder.as_os_str().as_bytes())?;
         Ok(Self { strings, arguments, environment, folder, account, ruleset, error: 0 })
     }
 
-    pub fn spawn(&mut self, index: Option<u32>) -> io::Result<Pid> {
-        let index =
-            index.map(|index| CString::new(format!("GRIDLORE_INDEX={index}"))).transpose()?;
-        let place = self.environment.len() - 2;
-        (self.environment[place], self.error) =
-            (index.as_ref().map_or(null(), |index| index.as_ptr()), 0);
+    pub fn spawn(&mut self, variables: [Option<String>; 2]) -> io::Result<Pid> {
+        let own =
+            variables.into_iter().flatten().map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        let first = self.environment.len() - 3;
+        for (index, place) in self.environment[first..].iter_mut().enumerate() {
+            *place = own.get(index).map_or(null(), |variable| variable.as_ptr());
+        }
+        self.error = 0;
         let mut stack: Box<[MaybeUninit<u128>]> =
             Box::new_uninit_slice(STACK_BYTES / size_of::<u128>() + self.strings.len());
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
         // SAFETY: the stack is aligned, grows down from its end, and outlives the child's use of it,
-        // as does `index`, because this process sleeps until the child has called `exec` or exited.
+        // as does `own`, because this process sleeps until the child has called `exec` or exited.
         let pid = unsafe {
             libc::clone(
                 child,

@@ -1,17 +1,21 @@
 //! The file system that a confined job sees: the host's software, its own folders, and nothing else.
 //!
 //! What is not mounted cannot be reached, sockets included. Landlock then makes the software
-//! read-only and forbids further mounts.
+//! read-only and forbids further mounts. A container needs mounts, so its software is mounted read-only.
 
 use super::Setting;
 use landlock::{
     ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules,
 };
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::process::{getgid, getuid};
 use std::{
     ffi::CString,
     fs, io,
-    os::{fd::OwnedFd, unix::fs::symlink},
+    os::{
+        fd::OwnedFd,
+        unix::fs::{MetadataExt, symlink},
+    },
     path::{Path, PathBuf},
 };
 
@@ -22,10 +26,35 @@ const SOFTWARE: [&str; 12] = [
     "/sys",
 ];
 const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+/// With it a container's image is mounted. Otherwise it is unpacked.
+pub const FUSE: &str = "/dev/fuse";
 const LANDLOCK: ABI = ABI::V6;
 
 fn context<T, E: Into<io::Error>>(path: &Path, outcome: Result<T, E>) -> io::Result<T> {
     outcome.map_err(|error| io::Error::other(format!("{}: {}", path.display(), error.into())))
+}
+
+/// With all that is mounted below it.
+fn make_read_only(path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+    let change = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_RDONLY,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    // SAFETY: the path ends with a null, and the size is that of the structure.
+    let outcome = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            libc::AT_RECURSIVE,
+            &raw const change,
+            size_of_val(&change),
+        )
+    };
+    if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 struct Root(PathBuf);
@@ -65,9 +94,9 @@ impl Root {
 }
 
 /// Builds the job's root and moves into it. Returns the rules that the command must be put under.
-pub fn enter(setting: &Setting) -> io::Result<OwnedFd> {
+pub fn enter(setting: &Setting) -> io::Result<Option<OwnedFd>> {
     let Setting { work, rank, scratch, .. } = *setting;
-    let root = Root(scratch.join("root"));
+    let (root, has_container) = (Root(scratch.join("root")), !work.extras.container.is_empty());
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     context(
         Path::new("/"),
@@ -77,7 +106,12 @@ pub fn enter(setting: &Setting) -> io::Result<OwnedFd> {
     for path in SOFTWARE.map(Path::new) {
         match fs::read_link(path) {
             Ok(target) => symlink(target, root.at(path))?,
-            Err(_) if path.is_dir() => root.bind(path, path)?,
+            Err(_) if path.is_dir() => {
+                root.bind(path, path)?;
+                if has_container {
+                    context(path, make_read_only(&root.at(path)))?;
+                }
+            }
             Err(_) => {}
         }
     }
@@ -107,16 +141,49 @@ pub fn enter(setting: &Setting) -> io::Result<OwnedFd> {
     )?;
     root.fresh("proc", "/proc", "")?;
     work.shares.iter().try_for_each(|share| root.bind(share, share))?;
-    // The site's own folder may lie under one of those.
-    if root.at(setting.site_folder).exists() {
-        root.fresh("tmpfs", setting.site_folder, "mode=0,size=4k")?;
+    for hidden in setting.hidden.iter().filter(|hidden| root.at(hidden).exists()) {
+        root.fresh("tmpfs", hidden, "mode=0,size=4k")?;
     }
-
+    if has_container {
+        // Apptainer looks its account up, which may be one that only a directory service knows.
+        for (file, id, rest) in
+            [("passwd", getuid().as_raw(), ":0::/job:/bin/sh"), ("group", getgid().as_raw(), ":")]
+        {
+            let known = fs::read_to_string(format!("/etc/{file}"))?;
+            fs::write(
+                scratch.join(file),
+                format!("{}\ngridlore:x:{id}{rest}\n", known.trim_end()),
+            )?;
+            root.bind(&scratch.join(file), format!("/etc/{file}"))?;
+        }
+        if fs::metadata(FUSE).is_ok_and(|device| device.mode() & 0o006 == 0o006) {
+            root.bind(Path::new(FUSE), FUSE)?;
+        }
+        fs::create_dir(root.at("/dev/pts"))?;
+        mount::mount(
+            "devpts",
+            root.at("/dev/pts"),
+            "devpts",
+            MountFlags::NOSUID,
+            c"newinstance,ptmxmode=0666",
+        )?;
+        symlink("pts/ptmx", root.at("/dev/ptmx"))?;
+        // It has no controlling terminal, so this opens nothing.
+        root.bind(Path::new("/dev/tty"), "/dev/tty")?;
+        // Apptainer mounts its sessions on a folder under `/var`, which must be there.
+        for folder in ["/var/tmp", "/var/lib/apptainer/mnt/session", "/var/apptainer/mnt/session"] {
+            fs::create_dir_all(root.at(folder))?;
+        }
+    }
     std::env::set_current_dir(&root.0)?;
     context(&root.0, rustix::process::pivot_root(".", "."))?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     std::env::set_current_dir("/")?;
 
+    if has_container {
+        let rules = Ruleset::default().scope(Scope::from_all(LANDLOCK)).and_then(Ruleset::create);
+        return rules.map(Into::into).map_err(io::Error::other);
+    }
     let own = [WORK, "/tmp", "/dev/shm"]
         .map(Path::new)
         .into_iter()
@@ -134,5 +201,5 @@ pub fn enter(setting: &Setting) -> io::Result<OwnedFd> {
     };
     let rules = rules().map_err(io::Error::other)?;
     // A kernel without Landlock gives no descriptor, and would let the job write where its user can.
-    Option::from(rules).ok_or_else(|| io::Error::other("this kernel has no Landlock"))
+    Option::from(rules).map(Some).ok_or_else(|| io::Error::other("this kernel has no Landlock"))
 }

@@ -8,9 +8,11 @@ use rustix::{
     fs::{Gid, Uid},
     process::{self, Pid, Signal, WaitOptions},
 };
-use std::{fs, io, os::fd::AsRawFd, path::PathBuf};
-
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use std::{
+    fs, io,
+    os::{fd::AsRawFd, unix::fs::PermissionsExt},
+    path::PathBuf,
+};
 
 /// `report` says whether to go on to the next task.
 pub fn run(
@@ -36,10 +38,7 @@ pub fn run(
         if !work.network {
             raise_loopback()?;
         }
-        (
-            [filesystem::WORK, "/tmp", "/dev/shm"].map(Into::into).into(),
-            Some(filesystem::enter(setting)?),
-        )
+        ([filesystem::WORK, "/tmp", "/dev/shm"].map(Into::into).into(), filesystem::enter(setting)?)
     } else {
         process::set_child_subreaper(Some(process::getpid()))?;
         (vec![scratch.join("work"), scratch.join("tmp")], None)
@@ -51,12 +50,25 @@ pub fn run(
     }
 
     let [home, tmp] = [0, 1].map(|index| folders[index].to_string_lossy());
-    let usual = [("PATH", PATH), ("HOME", &home), ("TMPDIR", &tmp), ("LANG", "C.UTF-8")];
+    let (mut words, mut path) = (work.command.clone(), work.extras.path.clone());
+    if let Some(script) = &work.extras.script {
+        let folder = folders[1].join(".gridlore");
+        fs::create_dir(&folder)?;
+        for (name, text) in [("script", script.as_str()), ("srun", include_str!("srun.sh"))] {
+            fs::write(folder.join(name), text)?;
+            fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755))?;
+        }
+        (words[0], path) =
+            (format!("{}/script", folder.display()), format!("{}:{path}", folder.display()));
+    }
+    words.splice(..0, work.extras.container.iter().cloned());
+    let usual = [("PATH", &*path), ("HOME", &home), ("TMPDIR", &tmp), ("LANG", "C.UTF-8")];
+    let unpacks = !work.extras.container.is_empty() && fs::metadata(filesystem::FUSE).is_err();
+    let usual = usual.into_iter().chain(unpacks.then_some(("APPTAINER_UNSQUASH", "1")));
     let asked =
         work.environment.iter().chain(&rank.environment).map(|(name, value)| (&**name, &**value));
     let account = (confined && uid.is_root()).then_some(NOBODY);
-    let mut command =
-        Command::new(&work.command, usual.into_iter().chain(asked), &folders[0], account, ruleset)?;
+    let mut command = Command::new(&words, usual.chain(asked), &folders[0], account, ruleset)?;
     let count_files = || {
         folders
             .iter()
@@ -66,7 +78,14 @@ pub fn run(
     let (count, first) = (work.task_count() as u32, work.tasks.as_ref().map(|tasks| tasks.start));
     let when_clean = (count > 1).then(count_files);
     for position in 0..count {
-        let (ending, was_stopped) = match command.spawn(first.map(|first| first + position)) {
+        let indexes = [
+            first.map(|first| format!("GRIDLORE_INDEX={}", first + position)),
+            work.extras
+                .indexes
+                .get(position as usize)
+                .map(|index| format!("SLURM_ARRAY_TASK_ID={index}")),
+        ];
+        let (ending, was_stopped) = match command.spawn(indexes) {
             Ok(job) => shepherd(job, confined, signals),
             Err(error) => (not_run(&work.command[0], &error), false),
         };

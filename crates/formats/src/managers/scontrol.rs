@@ -25,6 +25,15 @@ impl Record {
             .unwrap_or_default()
     }
 
+    /// How many GPUs its `Gres` has.
+    pub fn gpus(&self) -> u32 {
+        let bare: String = self.get("Gres").split(['(', ')']).step_by(2).collect();
+        let counts = bare.split(',').filter(|entry| entry.split(':').next() == Some("gpu"));
+        counts
+            .map(|entry| entry.rsplit(':').next().and_then(|count| count.parse().ok()).unwrap_or(1))
+            .sum()
+    }
+
     pub fn list(&self, name: &str) -> impl Iterator<Item = &str> {
         self.get(name).split(',').filter(|item| !item.is_empty())
     }

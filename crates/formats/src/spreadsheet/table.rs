@@ -57,7 +57,11 @@ impl Table {
             return Err(Problem::new(
                 &out.file,
                 1,
-                "no header with a `name` column is among its first rows",
+                if text.contains("gpu:") {
+                    "no header with a `name` column is among its first rows; if this is from `sinfo`, load the output of `scontrol show node`"
+                } else {
+                    "no header with a `name` column is among its first rows"
+                },
             ));
         };
         if header.len() > MAX_COLUMNS {

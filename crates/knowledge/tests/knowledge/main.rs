@@ -2,6 +2,7 @@
 
 mod explanations;
 mod hardware;
+mod managers;
 mod oracle;
 mod reasoning;
 mod requests;

@@ -242,7 +242,7 @@ fn an_unknown_word_is_an_error_with_a_hint() {
         ("bandwidth > 1Gbps", "did you mean `network.bandwidth`?"),
         ("a:BigMemroy", "did you mean `a:BigMemory`?"),
         ("BigMemory", "did you mean `a:BigMemory`?"),
-        ("a:Card", "write `gpu is a:Card`"),
+        ("Ampere", "gpu is Ampere"),
         ("site = z", "no site is called `z`"),
         ("gpus >= 1.5", "not a number of GPUs"),
         ("name > n1", "has no order"),

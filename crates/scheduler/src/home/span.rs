@@ -23,9 +23,9 @@ const HEAD_START: Duration = Duration::from_secs(1);
 /// Plans are made no closer together than this, and no closer than half the time waited.
 const PLAN_AGAIN: Duration = Duration::from_secs(2);
 const WITHOUT_PLAN: Duration = Duration::from_secs(60);
-/// The time that spanning adds to a job also takes room from others. Unless the job is predicted to
-/// be short, that time counts this many times. In replays, anything less raised the mean slowdown.
-const COST_OF_LONG: f64 = 100.0;
+/// The time that spanning adds to a job also takes room from others. So it counts this many times,
+/// and only a job that is predicted to be short may lose any. In replays, more raised the mean slowdown.
+const COST: f64 = 4.0;
 const SHORT_SECONDS: f64 = 600.0;
 /// A plan is dropped when one of its sites has been silent for this long.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -150,9 +150,9 @@ impl Spanning {
         let Some(span) = search.spec.span else { return true };
         let waits =
             inquiry.answers().filter_map(|(_, outlook)| outlook.wait_for(search.spec.units()));
-        let cost = if search.run_time <= SHORT_SECONDS { 1.0 } else { COST_OF_LONG };
-        let loss = search.spec.ask.limit.mul_f64((span.stretch - 1.0).max(0.0) * cost);
-        waits.min().is_none_or(|wait| loss + HEAD_START < wait)
+        let loss = search.spec.ask.limit.mul_f64((span.stretch - 1.0).max(0.0) * COST);
+        let may_lose = loss.is_zero() || search.run_time <= SHORT_SECONDS;
+        waits.min().is_none_or(|wait| may_lose && loss + HEAD_START < wait)
     }
     /// Takes up the firm shares that the sites have from before this home restarted, if they are whole.
     fn resume(&mut self, search: &Search, inquiry: &Inquiry, turn: &mut Turn) -> bool {

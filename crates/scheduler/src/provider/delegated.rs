@@ -117,8 +117,10 @@ impl Delegated {
         self.entries.len()
     }
 
-    pub fn pilots(&self) -> impl Iterator<Item = Serial> {
-        self.pilots.keys().copied()
+    pub fn pilots(&self) -> impl Iterator<Item = (Serial, usize)> {
+        self.pilots
+            .iter()
+            .map(|(id, (order, _))| (*id, self.entries[order].ticket.ask.machines() as usize))
     }
 
     fn insert(

@@ -38,6 +38,7 @@ pub struct Order {
 }
 
 impl Order {
+    const FIRST: Self = Self { weight: 0, stamp: 0, tie: 0 };
     pub const FIRST_SOFT: Self = Self { weight: 1, stamp: 0, tie: 0 };
     pub const LAST: Self = Self { weight: u64::MAX, stamp: u64::MAX, tie: u64::MAX };
 
@@ -129,6 +130,8 @@ pub struct Queue {
     arrivals: Vec<Order>,
     shares: BTreeSet<Order>,
     expiries: Agenda<Order>,
+    /// When the first firm reservation begins. What it waited for may have moved away, and then nothing else wakes it.
+    pass_at: Option<Time>,
     pub budget: Budget,
 }
 
@@ -144,6 +147,7 @@ impl Queue {
             arrivals: Vec::new(),
             shares: BTreeSet::new(),
             expiries: Agenda::default(),
+            pass_at: None,
             budget: Budget::default(),
         }
     }
@@ -304,6 +308,14 @@ impl Queue {
                 Box::new(waiter)
             }
         };
+        // Otherwise two shares that each plan around the other could push each other back for ever.
+        if is_share && waiter.from != from {
+            for later in self.shares.range(order..) {
+                let entry = self.entries.get_mut(later).expect("a share has a ticket");
+                self.needs_pass |=
+                    self.planner.unreserve(*later, &mut entry.waiter, machines, now).is_some();
+            }
+        }
         waiter.from = from;
         if from.is_none_or(|from| now < from) {
             self.drop_holds(&mut waiter, machines, now);
@@ -429,6 +441,10 @@ impl Queue {
         for order in self.arrivals.iter().chain(&self.shares).filter(|order| **order >= rest) {
             self.entries.get_mut(order).into_iter().for_each(|entry| pass.serve(*order, entry));
         }
+        let firm = self.planner.reserved_from(Order::FIRST).take_while(|order| order.is_firm());
+        let starts = firm
+            .filter_map(|order| Some(self.entries[&order].waiter.reservation.as_ref()?.span.start));
+        self.pass_at = starts.filter(|start| *start > turn.now).min();
         self.needs_pass = false;
     }
 
@@ -441,6 +457,7 @@ impl Queue {
             turn.links.suspect(now, &job.home);
             self.drop_hold(&job, hold, machines, now);
         }
+        self.needs_pass |= self.pass_at.is_some_and(|at| at <= now);
         // A newcomer that disturbs no reservation is judged alone.
         self.arrivals.sort_unstable();
         for order in &self.arrivals {
@@ -457,6 +474,6 @@ impl Queue {
             self.pass(machines, turn);
         }
         self.arrivals.clear();
-        self.expiries.next().into_iter().chain(self.planner.next()).min()
+        self.expiries.next().into_iter().chain(self.planner.next()).chain(self.pass_at).min()
     }
 }

@@ -1,0 +1,50 @@
+//! `ban`, `drain` and `leave`.
+
+use crate::console::{Console, Exit};
+use gridlore_model::{SiteName, policy::Guests, text::some_of};
+use gridlore_service::{
+    Client, Error, Folder, Result,
+    api::{GetInfo, Leave, SetBanned, SetDrained},
+};
+use serde_json::json;
+
+pub fn list(items: &[impl std::fmt::Display]) -> String {
+    if items.is_empty() { "none".into() } else { some_of(items, 20) }
+}
+
+pub fn ban(console: &Console, folder: &Folder, who: Vec<Guests>, is_banned: bool) -> Result<Exit> {
+    let banned = Client::new(folder).call(SetBanned(who, is_banned))?;
+    console.result(|| json!({ "banned": banned }), || format!("Banned here: {}", list(&banned)));
+    Ok(Exit::SUCCESS)
+}
+
+pub fn drain(
+    console: &Console,
+    folder: &Folder,
+    machines: Vec<String>,
+    is_drained: bool,
+) -> Result<Exit> {
+    let drained = Client::new(folder).call(SetDrained(machines, is_drained))?;
+    console.result(|| json!({ "drained": drained }), || format!("Drained: {}", list(&drained)));
+    Ok(Exit::SUCCESS)
+}
+
+pub fn leave(console: &Console, folder: &Folder, name: &SiteName) -> Result<Exit> {
+    let mut client = Client::new(folder);
+    let own = client.call(GetInfo)?.name;
+    if own != *name {
+        return Err(Error::bad_input(format!(
+            "this site is {own}; `gridlore revoke` puts another out"
+        )));
+    }
+    client.call(Leave)?;
+    console.result(
+        || json!({ "left": name }),
+        || {
+            format!(
+                "{name} has left the federation. Stop its peer; its audit log stays in its folder."
+            )
+        },
+    );
+    Ok(Exit::SUCCESS)
+}
