@@ -241,3 +241,32 @@ pub fn remove(folder: &Path) -> io::Result<()> {
     }
     fs::remove_dir_all(folder)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gridlore_model::job::JobId;
+
+    #[test]
+    fn the_oldest_logs_go_first_and_what_runs_stays() {
+        let site = tempfile::tempdir().unwrap();
+        let attempts = Attempts::of_site(site.path());
+        let all = [1, 2, 3, 4]
+            .map(|number| Attempt { job: JobId { home: "a".parse().unwrap(), number }, number: 1 });
+        for (attempt, hours) in all.iter().zip([9, 8, 7, 0]) {
+            attempts.claim(attempt).unwrap();
+            fs::write(attempts.log(attempt, Stream::Stdout), [0; 100_000]).unwrap();
+            if hours > 0 {
+                let ended = File::create(attempts.folder(attempt).join("ending")).unwrap();
+                ended
+                    .set_modified(std::time::SystemTime::now() - Duration::from_secs(hours * 3600))
+                    .unwrap();
+            }
+        }
+        let kept = || all.each_ref().map(|attempt| attempts.folder(attempt).exists());
+        attempts.prune(Duration::MAX, 150_000, &[attempts.folder(&all[0])].into());
+        assert_eq!(kept(), [true, false, true, true]);
+        attempts.prune(Duration::from_secs(3600), u64::MAX, &HashSet::new());
+        assert_eq!(kept(), [false, false, false, true]);
+    }
+}

@@ -53,7 +53,8 @@ impl Source {
                     "this is not UTF-8 text; save the file as UTF-8",
                 ))
             }
-            None => Ok(text),
+            None if text.contains('\n') => Ok(text),
+            None => Ok(text.replace('\r', "\n").into()),
         }
     }
 }

@@ -74,7 +74,7 @@ fn job(fields: &[&str]) -> Result<Option<Job>, String> {
 pub fn read(source: &Source) -> Result<Log, Problem> {
     let (text, mut log, mut sizes) = (source.text()?, Log::default(), [None; 2]);
     let (mut fields, separators) = (Vec::new(), [';', ',', '"']);
-    for (line, number) in text.split(if text.contains('\n') { '\n' } else { '\r' }).zip(1..) {
+    for (line, number) in text.lines().zip(1..) {
         let line = line.trim().trim_start_matches('"');
         let is_job = line.starts_with(|c: char| c.is_ascii_digit());
         let is_header = line.starts_with([';', '#']) || log.jobs.len() + log.dropped == 0;

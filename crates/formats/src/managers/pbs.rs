@@ -57,7 +57,7 @@ fn node(
 pub fn read(text: &str, out: &mut Description) -> Result<Vec<Node>, Problem> {
     let mut records: Vec<(&str, u32, HashMap<&str, &str>)> = Vec::new();
     for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
-        match (line.split_once(" = "), records.last_mut()) {
+        match (line.split_once('='), records.last_mut()) {
             (Some((name, value)), Some((.., fields))) => {
                 _ = fields.insert(name.trim(), value.trim())
             }
