@@ -120,8 +120,10 @@ fn a_full_disk_loses_no_accepted_job() {
     found(&site, "a");
     let peer = site.start();
     let cores = site.json(&["find", "Machine"])["machines"][0]["cores"].to_string();
-    let running = site
-        .submit(&["--cores", &cores], "echo began; until [ -e go ]; do sleep 0.05; done; exit 7");
+    let running = site.submit(
+        &["--cores", &cores],
+        "echo began; until [ -e go ]; do sleep 0.05; done; seq 100000; exit 7",
+    );
     eventually("it begins", || site.run(&["logs", &running]).out.contains("began"));
     let (queued, folder) =
         (site.submit(&[], "echo ran"), site.folder.join(format!("jobs/{running}.1")));
@@ -135,4 +137,9 @@ fn a_full_disk_loses_no_accepted_job() {
     let _peers = (peer, site.start());
     site.comes_to_be(&queued, "succeeded");
     assert_eq!(site.status(&running)["exit_code"], 7);
+    site.run(&["logs", &running]).fails(3, "was full");
+
+    // It leaves room for the journal, so that the peer lives to tell.
+    let greedy = "head -c $(($(stat -f -c '%a * %S' .) - 20000000)) /dev/zero > fill; sleep 600";
+    site.shell(&[], greedy).fails(1, "disk is full");
 }

@@ -130,7 +130,7 @@ fn a_job_runs_in_its_container_and_is_still_confined() {
     let site = net.site("a").within(here.path());
     let key = net.site("b").folder.join("site.key");
     let script = format!(
-        "cat /marker > out; ls {} 2> /dev/null; echo $GRIDLORE_SITE $A; exit 5",
+        "cat /marker > $HOME/out; ls {} 2> /dev/null; echo $GRIDLORE_SITE $A; exit 5",
         key.display()
     );
     let ran = site.shell(
@@ -139,4 +139,6 @@ fn a_job_runs_in_its_container_and_is_still_confined() {
     );
     assert_eq!((ran.code, ran.out.trim()), (5, "b $(id)"), "{ran:?}");
     assert_eq!(text(here.path(), "out"), "inside");
+    write(&here.path().join("job.sh"), "#!/bin/sh\nsrun cat /marker\n");
+    assert_eq!(site.run(&["run", "--image", image, "job.sh"]).ok(), "inside");
 }

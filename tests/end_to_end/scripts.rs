@@ -30,5 +30,14 @@ fn a_script_gets_what_its_directives_ask_for_and_slurms_variables() {
     assert_eq!(run("#!/bin/sh\n#SBATCH -x g[1-2]\necho $SLURM_JOB_NODELIST\n", &[]).ok(), "c1");
     run("#!/bin/sh\n#SBATCH --dependency=afterok:1\n", &[])
         .fails(2, "job.sbatch:2: --dependency cannot be honoured");
+    assert_eq!(run("#!/bin/bash -l\nsrun echo $SLURM_NNODES\n", &[]).ok(), "1");
+    assert_eq!(run("#!/bin/sh\n#SBATCH -N 3\necho $SLURM_NNODES\n", &[]).ok(), "3");
+    let failed = run(
+        "#!/bin/sh\n#SBATCH -a 1-5:2\necho $SLURM_ARRAY_TASK_ID; [ $SLURM_ARRAY_TASK_ID != 3 ]\n",
+        &["--json"],
+    )
+    .json();
+    assert_eq!(failed["failed_tasks"], serde_json::json!([[3, 3]]));
+    assert_eq!(site.run(&["logs", &format!("{}_5", failed["id"].as_str().unwrap())]).ok(), "5");
     site.run(&["submit", "hostname"]).fails(2, "a command goes after `--`");
 }

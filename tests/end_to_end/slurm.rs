@@ -164,7 +164,7 @@ fn a_job_runs_once_at_the_cluster_that_starts_it_first_and_one_spans_both() {
     let Some(Federation { sites: [desk, east, west], clusters, root, .. }) = &federation() else {
         return;
     };
-    east.shell(&["--where", "site = east"], "true").fails(1, "is not allowed");
+    east.shell(&["--where", "site = east"], "true").fails(1, "map the user");
     clusters.iter().for_each(Cluster::fill);
     let id =
         desk.submit(&["--where", "site != desk", "--memory", "2GB"], "echo $GRIDLORE_SITE; exit 3");

@@ -10,16 +10,14 @@ use std::{
     fs::{self, DirBuilder, File},
     io::{self, Write},
     ops::Range,
-    os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 const ENDING_FORMAT: u8 = 1;
-/// A file that says that an attempt's working folders have outputs.
+/// The file that lists an attempt's outputs, until they are taken.
 const KEEP: &str = "keep";
-/// About what an attempt takes of the disk besides its logs.
-const FOLDER_BYTES: u64 = 16 << 10;
 
 /// How a task ended, and how long the attempt's two logs were then.
 pub(crate) type Done = (Ending, [u64; 2]);
@@ -67,7 +65,7 @@ impl Attempts {
         if work.extras.has_inputs {
             fs::rename(self.inputs(&work.attempt), &folder)?;
         }
-        if work.extras.has_outputs { fs::write(folder.join(KEEP), "") } else { Ok(()) }
+        note_outputs(&folder, work)
     }
 
     /// Claims an attempt whose folder is a pilot's, in the spool.
@@ -75,8 +73,7 @@ impl Attempts {
         self.make_root()?;
         match std::os::unix::fs::symlink(pilot, self.folder(&work.attempt)) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-            _ if work.extras.has_outputs => fs::write(pilot.join(KEEP), ""),
-            _ => Ok(()),
+            _ => note_outputs(pilot, work),
         }
     }
 
@@ -139,6 +136,17 @@ impl Attempts {
         self.folder(attempt).join("ending").exists()
     }
 
+    /// Whether an attempt that has ended wrote more than its logs could take.
+    pub fn is_cut_short(&self, attempt: &Attempt) -> bool {
+        let Some((_, written)) = self.finished(attempt).and_then(|mut done| done.pop()) else {
+            return false;
+        };
+        [Stream::Stdout, Stream::Stderr].into_iter().zip(written).any(|(stream, written)| {
+            written < u64::MAX
+                && fs::metadata(self.log(attempt, stream)).map_or(0, |log| log.len()) < written
+        })
+    }
+
     pub fn ended_ago(&self, attempt: &Attempt) -> Option<Duration> {
         ended_ago(&self.folder(attempt))
     }
@@ -181,11 +189,33 @@ impl Attempts {
         Ok(Some(bytes))
     }
 
-    /// Removes what an attempt that has ended left in its working folders, unless they have outputs.
+    /// Removes what an attempt that has ended left in its working folders, except its outputs.
     pub fn clear(&self, attempt: &Attempt) -> io::Result<()> {
         remove(&self.inputs(attempt))?;
         let folder = self.folder(attempt);
-        if folder.join(KEEP).exists() { Ok(()) } else { remove(&folder.join(SCRATCH)) }
+        let outputs: Vec<String> = match fs::read(folder.join(KEEP)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return remove(&folder.join(SCRATCH));
+            }
+            listed => codec::decode(ENDING_FORMAT, &listed?)?,
+        };
+        for work in
+            (0..).map(|position| working_folder(&folder, position)).take_while(|work| work.exists())
+        {
+            remove(&work.with_file_name("tmp"))?;
+            fs::set_permissions(&work, fs::Permissions::from_mode(0o700))?;
+            for entry in fs::read_dir(work)?.flatten() {
+                match outputs
+                    .iter()
+                    .any(|path| path == "." || Path::new(path).starts_with(entry.file_name()))
+                {
+                    true => {}
+                    false if entry.file_type()?.is_dir() => remove(&entry.path())?,
+                    false => fs::remove_file(entry.path())?,
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Clears an attempt whose outputs have been taken.
@@ -194,7 +224,7 @@ impl Attempts {
         self.clear(attempt)
     }
 
-    /// Removes the attempts that ended more than `keep` ago, and the oldest while their logs pass `most` bytes.
+    /// Removes the attempts that ended more than `keep` ago, and the oldest while they pass `most` bytes.
     /// What is `needed` stays, because its folder is what keeps it from starting again.
     pub fn prune(&self, keep: Duration, most: u64, needed: &HashSet<PathBuf>) {
         let folders =
@@ -204,8 +234,7 @@ impl Attempts {
         ended.sort_unstable();
         let mut bytes = 0;
         for (age, folder) in ended.into_iter().filter(|(_, folder)| !needed.contains(folder)) {
-            let size = |log| fs::metadata(folder.join(log)).map_or(0, |log| log.len());
-            bytes += FOLDER_BYTES + size("stdout") + size("stderr");
+            bytes += disk_use(&folder);
             if age > keep || bytes > most {
                 let _ = fs::read_link(&folder).and_then(|pilot| remove(&pilot));
                 let _ = remove(&folder);
@@ -218,6 +247,20 @@ impl Attempts {
 pub fn working_folder(attempt_folder: &Path, position: usize) -> PathBuf {
     attempt_folder.join(SCRATCH).join(position.to_string()).join("work")
 }
+fn note_outputs(folder: &Path, work: &Work) -> io::Result<()> {
+    let outputs = &work.extras.outputs;
+    if outputs.is_empty() {
+        Ok(())
+    } else {
+        fs::write(folder.join(KEEP), codec::encode(ENDING_FORMAT, outputs))
+    }
+}
+
+pub(crate) fn disk_use(folder: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
+    entries.filter_map(|entry| entry.metadata().ok()).map(|about| about.blocks() * 512).sum()
+}
+
 fn ended_ago(folder: &Path) -> Option<Duration> {
     fs::metadata(folder.join("ending")).ok()?.modified().ok()?.elapsed().ok()
 }

@@ -40,6 +40,8 @@ pub const SOCKET: &str = "supervisor.sock";
 pub struct Rank {
     /// How to speak of it, in a job that has several.
     pub name: Option<String>,
+    /// Whether it only holds its machine, as the further nodes of a batch script do.
+    pub is_idle: bool,
     pub cores: u32,
     /// Laid over the attempt's.
     pub environment: Vec<(String, String)>,
@@ -82,8 +84,8 @@ pub struct Extras {
     pub container: Vec<String>,
     /// Whether [`Attempts::inputs`] has its working folders.
     pub has_inputs: bool,
-    /// Whether its working folders stay until its outputs have been taken from them.
-    pub has_outputs: bool,
+    /// These paths stay in its working folders until they have been taken.
+    pub outputs: Vec<String>,
     /// Why it cannot start.
     pub failure: Option<String>,
 }

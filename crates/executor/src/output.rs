@@ -40,13 +40,15 @@ impl Log {
     }
     /// A full disk costs the job its output, not its run.
     pub fn append(&mut self, bytes: &[u8]) {
-        if self.log.is_none() {
+        if self.written >= MAX_LOG_BYTES {
+            return;
+        } else if self.log.is_none() && self.written == 0 {
             self.log = File::create(&self.path).ok();
         }
-        let Some(log) = self.log.as_mut().filter(|_| self.written < MAX_LOG_BYTES) else { return };
-        let _ = log.write_all(bytes);
+        // After a gap nothing more is written, so a log that is shorter than `written` shows it.
+        self.log.take_if(|log| log.write_all(bytes).is_err());
         self.written += bytes.len() as u64;
-        if self.written >= MAX_LOG_BYTES {
+        if let Some(log) = self.log.as_mut().filter(|_| self.written >= MAX_LOG_BYTES) {
             let _ =
                 writeln!(log, "\ngridlore: output past {} GiB is not kept", MAX_LOG_BYTES >> 30);
         }

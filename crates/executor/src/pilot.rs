@@ -48,7 +48,7 @@ pub struct State {
     pub ready: Vec<String>,
     ended: usize,
     pub has_orders: bool,
-    is_promised: bool,
+    pub is_promised: bool,
     is_stopped: bool,
     pub is_done: bool,
 }
@@ -121,12 +121,14 @@ impl Spool {
             Instant::now() + patience,
             sandbox::trial(&self.0.join(format!(".trial.{node}")), &[]),
         );
+        confinement
+            .map_err(|cause| io::Error::other(format!("{node} cannot confine jobs: {cause}")))?;
         fs::write(self.0.join(format!("{READY}{node}")), "")?;
         let ending = loop {
             match self.state()? {
                 State { is_stopped: true, .. } => break Some(Ending::Cancelled),
                 State { has_orders: true, .. } => {
-                    break self.run(self.get(ORDERS)?, node, &confinement, equip)?;
+                    break self.run(self.get(ORDERS)?, node, equip)?;
                 }
                 State { is_promised: false, .. } if deadline < Instant::now() => break None,
                 _ => std::thread::sleep(LOOK / 5),
@@ -151,11 +153,11 @@ impl Spool {
         &self,
         Orders { mut work, nodes, hidden }: Orders,
         node: &str,
-        confinement: &Result<(), String>,
+
         equip: &dyn Fn(&mut Rank),
     ) -> io::Result<Option<Ending>> {
         let first = nodes.iter().position(|name| name == node).ok_or(io::ErrorKind::NotFound)?;
-        if let Some(mut endings) = work.verdict(confinement) {
+        if let Some(mut endings) = work.verdict(&Ok(())) {
             return Ok(endings.pop());
         }
         work.ranks = vec![work.ranks.swap_remove(first)];
@@ -170,7 +172,7 @@ impl Spool {
             logs: streams.map(|stream| Log::to(File::from(stream))),
             progress: None,
         };
-        let mut running = Running::start(&work, place, &hidden, confinement.is_ok());
+        let mut running = Running::start(&work, place, &hidden, true);
         let (mut buffer, mut look_at) = (vec![0; 1 << 16], Instant::now());
         loop {
             running.attend(&mut buffer);

@@ -2,7 +2,7 @@
 
 use crate::{
     Attempts, FORMAT, MAX_MESSAGE_BYTES, Order, Report, SOCKET, Work,
-    attempts::Done,
+    attempts::{Done, disk_use},
     cores::{Cgroups, Quota},
     memory::Processes,
     output::Log,
@@ -36,6 +36,8 @@ use std::{
 /// How long a new supervisor waits for the peer that started it.
 const FIRST_CONTACT: Duration = Duration::from_secs(30);
 const MEMORY_CHECK: Duration = Duration::from_millis(250);
+/// With less free, the job that has most of the disk is stopped, if it has more than this.
+const LOW_DISK: u64 = 32 << 20;
 /// What an event is about. Attempts have the numbers after these.
 const LISTENER: u64 = 0;
 const PEER: u64 = 1;
@@ -304,6 +306,10 @@ impl Supervisor {
     }
 
     fn end(&mut self, attempt: &Attempt, done: Vec<Done>) {
+        // The peer does this otherwise, but cannot run until there is room.
+        if self.is_disk_low() {
+            let _ = self.attempts.clear(attempt);
+        }
         if self.attempts.save_ending(attempt, &done).is_err_and(is_full) {
             self.unsaved.insert(attempt.clone(), done.clone());
         }
@@ -311,6 +317,26 @@ impl Supervisor {
             attempt.clone(),
             done.into_iter().map(|(ending, _)| ending).collect(),
         ));
+    }
+
+    fn is_disk_low(&self) -> bool {
+        rustix::fs::statvfs(&self.site_folder)
+            .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < LOW_DISK)
+    }
+
+    fn relieve_disk(&mut self) {
+        let sizes = self
+            .running
+            .values_mut()
+            .map(|running| (disk_use(&self.attempts.folder(&running.attempt)), running));
+        if let Some((bytes, running)) =
+            sizes.max_by_key(|(bytes, _)| *bytes).filter(|(bytes, _)| *bytes > LOW_DISK)
+        {
+            running.stop(Ending::Evicted(format!(
+                "it was stopped because its site's disk is full, of which it had {}",
+                gridlore_model::units::format_size(bytes)
+            )));
+        }
     }
 
     fn enforce_limits(&mut self) {
@@ -330,6 +356,9 @@ impl Supervisor {
         }
         closed.iter().for_each(|closed| self.report(closed));
         if is_watched {
+            if self.is_disk_low() {
+                self.relieve_disk();
+            }
             // On a host with very many processes, watching takes at most a twentieth of one core.
             self.next_memory_check = now + MEMORY_CHECK.max(now.elapsed() * 20);
         }

@@ -79,8 +79,7 @@ mod tests {
     }
 
     fn unpacked(tree: &Tree, chunks: &Chunks, to: &Path) -> io::Result<()> {
-        let mut source =
-            |chunk: &Chunk| chunks.get(chunk).cloned().ok_or(io::ErrorKind::NotFound.into());
+        let mut source = |chunk: &Chunk| verified(chunk, chunks[chunk].clone());
         unpack(&Manifest::read(tree, &mut source)?, to, None, &mut source)
     }
 

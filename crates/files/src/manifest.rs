@@ -1,6 +1,6 @@
 //! The list of a tree's files, and the rules that keep it inside its folder.
 
-use crate::{CHUNK_BYTES, invalid, verified};
+use crate::{CHUNK_BYTES, invalid};
 use gridlore_model::{
     codec,
     job::{Chunk, Tree},
@@ -68,6 +68,7 @@ impl Entry {
 }
 
 impl Manifest {
+    /// `source` must verify its chunks.
     pub fn read(
         tree: &Tree,
         source: &mut dyn FnMut(&Chunk) -> io::Result<Vec<u8>>,
@@ -77,7 +78,7 @@ impl Manifest {
         }
         let mut bytes = Vec::new();
         for chunk in &tree.manifest {
-            bytes.extend(verified(chunk, source(chunk)?)?);
+            bytes.extend(source(chunk)?);
         }
         let this: Self = codec::decode(FORMAT, &bytes)?;
         let is_as_stated =

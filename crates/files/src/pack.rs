@@ -23,7 +23,7 @@ const MAX_NOTES: usize = 20;
 pub enum Origin {
     /// The user names the paths, so those may be links. Anything that cannot be sent is an error.
     User,
-    /// A job has left them, and has no process any more. No link is followed, and what cannot be
+    /// A job has left them. No link is followed, and what cannot be
     /// sent is left out with a note.
     Job,
 }
@@ -52,10 +52,21 @@ fn cut(mut reader: impl Read, buffer: &mut Vec<u8>, sink: Sink) -> io::Result<Ve
     }
 }
 
+/// A job on a node that is cut off may still be running, and swap a link in.
+fn open(root: &Path, path: &str, origin: Origin) -> io::Result<File> {
+    use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+    let (flags, rules) =
+        (OFlags::NONBLOCK | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+    match origin {
+        Origin::User => File::open(root.join(path)),
+        Origin::Job => Ok(openat2(File::open(root)?, path, flags, Mode::empty(), rules)?.into()),
+    }
+}
+
 /// `Ok(Err(_))` is something that cannot be sent.
 fn entry(
     found: &walkdir::DirEntry,
-    path: &str,
+    (root, path): (&Path, &str),
     origin: Origin,
     buffer: &mut Vec<u8>,
     sink: Sink,
@@ -66,7 +77,7 @@ fn entry(
     let kind = if about.is_dir() {
         Kind::Folder
     } else if about.is_file() {
-        match File::open(found.path()) {
+        match open(root, path, origin) {
             Ok(file) => Kind::File(cut(file, buffer, sink)?),
             Err(error) => return Ok(Err(error.to_string())),
         }
@@ -125,7 +136,7 @@ pub fn pack(
                 .map(|below| crate::relative(&Path::new(".").join(below)))
             {
                 Some(Some(path)) if path == "." || entries.contains_key(&path) => {}
-                Some(Some(path)) => match entry(&found, &path, origin, &mut buffer, sink)
+                Some(Some(path)) => match entry(&found, (root, &path), origin, &mut buffer, sink)
                     .map_err(at(Path::new(&path)))?
                 {
                     Ok(entry) => _ = entries.insert(path, entry),

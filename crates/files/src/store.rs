@@ -53,24 +53,34 @@ impl Store {
         })
     }
 
+    /// A chunk that is damaged is removed, so that it is sent again.
     pub fn get(&self, user: &UserName, chunk: &Chunk) -> io::Result<Vec<u8>> {
-        fs::read(self.path(user, chunk)).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                io::Error::new(error.kind(), "a part of the files is no longer kept")
-            }
-            _ => error,
-        })
+        if !self.has(user, chunk) {
+            return Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                "a part of the files is no longer kept",
+            ));
+        }
+        let path = self.path(user, chunk);
+        crate::verified(chunk, fs::read(&path)?).inspect_err(|_| _ = fs::remove_file(path))
     }
-
     /// Nothing is synced: whoever reads a chunk verifies it. A full store gives `StorageFull`.
     pub fn put(&self, user: &UserName, chunk: &Chunk, bytes: &[u8]) -> io::Result<()> {
+        if self.used.load(Ordering::Relaxed) + cost(bytes.len() as u64) > self.limit {
+            return Err(io::Error::new(
+                io::ErrorKind::StorageFull,
+                "the site's store of files is full; `files.cache` sets its size",
+            ));
+        }
+        self.adopt(user, chunk, bytes)
+    }
+
+    /// For what is on the site's disk already, and so may pass the limit until the store is trimmed.
+    pub fn adopt(&self, user: &UserName, chunk: &Chunk, bytes: &[u8]) -> io::Result<()> {
         let (folder, cost) = (self.folder(user), cost(bytes.len() as u64));
         DirBuilder::new().mode(0o700).recursive(true).create(&folder)?;
-        let full = |cause: &str| Err(io::Error::new(io::ErrorKind::StorageFull, cause));
-        if self.used.load(Ordering::Relaxed) + cost > self.limit {
-            return full("the site's store of files is full; `files.cache` sets its size");
-        } else if free_bytes(&folder) < RESERVE_BYTES + cost {
-            return full("the site's disk is full");
+        if free_bytes(&folder) < RESERVE_BYTES + cost {
+            return Err(io::Error::new(io::ErrorKind::StorageFull, "the site's disk is full"));
         }
         let mut file = tempfile::NamedTempFile::new_in(&folder)?;
         file.write_all(bytes)?;
@@ -110,6 +120,20 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_damaged_chunk_is_dropped_and_a_false_length_reads_nothing() {
+        let (root, chunk) = (tempfile::tempdir().unwrap(), crate::chunk(b"good"));
+        let (store, user) = (
+            Store::new(root.path().into(), u64::MAX),
+            UserName { account: "ada".into(), site: "s".parse().unwrap() },
+        );
+        store.put(&user, &chunk, b"good").unwrap();
+        store.get(&user, &Chunk { length: 0, ..chunk }).unwrap_err();
+        assert_eq!(store.get(&user, &chunk).unwrap(), b"good");
+        fs::write(store.path(&user, &chunk), "evil").unwrap();
+        assert!(store.get(&user, &chunk).is_err() && !store.has(&user, &chunk));
+    }
 
     #[test]
     fn a_full_store_drops_what_was_used_longest_ago_and_is_not_pinned() {

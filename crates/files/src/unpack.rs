@@ -3,7 +3,6 @@
 use crate::{
     at,
     manifest::{Entry, Kind, Manifest},
-    verified,
 };
 use gridlore_model::job::Chunk;
 use std::{
@@ -14,7 +13,7 @@ use std::{
     path::Path,
 };
 
-/// Every file is written and verified beside the folder's own before any takes its place. Nothing is
+/// `source` must verify its chunks. Every file is written beside the folder's own before any takes its place. Nothing is
 /// written through a link. With `owner`, all that is made belongs to that account.
 pub fn unpack(
     manifest: &Manifest,
@@ -55,9 +54,7 @@ pub fn unpack(
         let mut write = || match kind {
             Kind::File(chunks) => {
                 let mut file = File::create_new(staged(index))?;
-                chunks
-                    .iter()
-                    .try_for_each(|chunk| file.write_all(&verified(chunk, source(chunk)?)?))?;
+                chunks.iter().try_for_each(|chunk| file.write_all(&source(chunk)?))?;
                 file.set_permissions(Permissions::from_mode(mode & 0o777))
             }
             Kind::Link(target) => symlink(target, staged(index)),

@@ -143,7 +143,20 @@ pub struct Script {
     pub indexes: Vec<[u32; 3]>,
 }
 
+impl Launch {
+    /// What its user calls a task, which in a script's array is Slurm's index.
+    pub fn index_of(&self, task: u32) -> u32 {
+        self.script.as_ref().and_then(|script| script.indexes().nth(task as usize)).unwrap_or(task)
+    }
+}
+
 impl Script {
+    /// Whether any line but a comment has the word `srun`.
+    pub fn calls_srun(&self) -> bool {
+        let mut code = self.text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        code.any(|line| line.split(|c: char| !c.is_alphanumeric()).any(|word| word == "srun"))
+    }
+
     /// How many indexes it has.
     pub fn count(&self) -> u32 {
         let each = self

@@ -118,6 +118,9 @@ pub struct Info {
     /// Each source, or folder of sources, and how many files it has.
     pub sources: Vec<(String, usize)>,
     pub guests: Vec<Guests>,
+    pub banned: Vec<Guests>,
+    /// As host lists, with those that Slurm has out of use.
+    pub drained: Vec<String>,
     pub confinement: Result<(), String>,
     pub running_jobs: usize,
     pub stored_bytes: u64,

@@ -135,9 +135,9 @@ impl Peer {
         );
         let known: BTreeSet<&str> =
             shapes.iter().flat_map(|shape| &shape.names).map(|name| name.as_str()).collect();
-        if let Some(unknown) =
-            named.iter().find(|name| is_drained && !known.contains(name.as_str()))
-        {
+        if let Some(unknown) = named.iter().find(|name| {
+            !known.contains(name.as_str()) && !self.settings.borrow().jobs.drained.contains(name)
+        }) {
             let hint = did_you_mean(unknown, known).map(|hint| format!("; {hint}"));
             return Err(Error::bad_input(format!(
                 "this site has no machine {unknown:?}{}",

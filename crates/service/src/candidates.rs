@@ -31,8 +31,8 @@ type Runners<'a> = Vec<(&'a Shape, Vec<&'a SmolStr>)>;
 #[derive(Default)]
 pub struct Usable<'a> {
     pub willing: BTreeMap<&'a SiteName, Runners<'a>>,
-    /// The sites that do not take this user's jobs.
-    pub closed: BTreeSet<SiteName>,
+    /// The sites that do not take this user's jobs, and what an admin there could do about it.
+    pub closed: BTreeMap<SiteName, String>,
     /// Those whose matching machines are only described, and run no jobs.
     pub described: BTreeSet<SiteName>,
     /// Those that would take the job but for a limit of theirs, or because they run no containers.
@@ -40,6 +40,14 @@ pub struct Usable<'a> {
     /// On how many machines each site lets one job have these resources.
     most: BTreeMap<&'a SiteName, u32>,
     pub total: u64,
+}
+
+fn remedy(policy: &JobPolicy, user: &UserName) -> String {
+    match policy.banned.iter().find(|banned| banned.covers(user)) {
+        Some(ban) => format!("run `gridlore unban '{ban}'`"),
+        None if policy.lists_own_users => "map the user in `[[slurm.users]]`".into(),
+        None => format!("run `gridlore allow {}`", user.site),
+    }
 }
 
 impl<'a> Usable<'a> {
@@ -60,7 +68,7 @@ impl<'a> Usable<'a> {
                     if runners.is_empty() {
                         this.described.insert(site.clone());
                     } else if !policy.admits(site, user) {
-                        this.closed.insert(site.clone());
+                        this.closed.entry(site.clone()).or_insert_with(|| remedy(policy, user));
                     } else {
                         this.willing.entry(site).or_default().push((shape, runners));
                     }
@@ -119,7 +127,7 @@ pub struct Prospects {
     pub candidates: Candidates,
     pub coverage: Coverage,
     /// The first demand for which no machine could be used, and the sites that only seem to have one.
-    pub unmet: Option<(usize, BTreeSet<SiteName>, BTreeSet<SiteName>)>,
+    pub unmet: Option<(usize, BTreeMap<SiteName, String>, BTreeSet<SiteName>)>,
     pub limited: BTreeMap<SiteName, JobPolicy>,
     /// Why a request for groups cannot be met by the machines that can be used.
     pub obstacle: Option<gridlore_discovery::groups::Obstacle>,

@@ -53,6 +53,7 @@ pub struct Chunk {
     /// Whether there is no more for now, and whether there never will be.
     pub is_drained: bool,
     pub last: bool,
+    pub is_cut_short: bool,
 }
 
 pub struct Executor {
@@ -177,6 +178,7 @@ impl Executor {
         let is_drained = streams.iter().all(|bytes| bytes.len() < CHUNK_BYTES);
         Ok(Chunk {
             last: is_drained && (has_ended || bounds[0].end < u64::MAX),
+            is_cut_short: is_drained && has_ended && self.attempts.is_cut_short(attempt),
             is_drained,
             streams,
         })

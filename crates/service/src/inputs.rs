@@ -4,7 +4,7 @@
 //! only at the sites that have them: at first as few as can run it, and then one more each minute.
 
 use crate::{
-    Context, Error, Peer, Result,
+    Context, Peer, Result,
     api::{Deposit, Missing},
     control::Caller,
     transfer::{Files, Reply, Request, unexpected},
@@ -187,7 +187,7 @@ impl Peer {
     pub(crate) async fn place_inputs(self: &Arc<Self>, run: &Run, folder: PathBuf) -> Result<()> {
         let Some(tree) = run.launch.inputs.clone() else { return Ok(()) };
         let (user, job, ranks) = (run.ask.user.clone(), &run.attempt.job, run.placements.len());
-        self.pull(&job.home, &user, Some(job.number), &tree).await.doing("get its inputs")?;
+        self.pull(&job.home, &user, Some(job.number), &tree).await?;
         let is_confined = run.pilot.is_some() || self.executor.confinement().is_ok();
         let owner = (rustix::process::geteuid().is_root() && is_confined).then_some(NOBODY);
         let unpack = move |peer: &Self| {
@@ -200,8 +200,6 @@ impl Peer {
                 })
             })
         };
-        self.blocking(move |peer| unpack(peer).map_err(Error::failed))
-            .await
-            .doing("write its inputs")
+        self.blocking(move |peer| unpack(peer).map_err(crate::transfer::of_disk)).await
     }
 }

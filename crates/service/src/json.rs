@@ -274,6 +274,8 @@ pub fn info(info: &Info) -> Value {
         "sources": info.sources.iter().map(|(name, _)| name).collect::<Vec<_>>(),
         "published": info.published,
         "guests": info.guests,
+        "banned": info.banned,
+        "drained": info.drained,
         "confined": info.confinement.is_ok(),
         "running_jobs": info.running_jobs,
     })

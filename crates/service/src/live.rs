@@ -169,12 +169,18 @@ impl Peer {
             let shapes: HashMap<&str, &Shape> = shapes
                 .flat_map(|(shape, names)| names.iter().map(|name| (name.as_str(), *shape)))
                 .collect();
-            unusable -= shapes.len() as u64;
             trace.asked.insert(site.clone());
             let Some(Reply::Vacancies(vacancies)) = reply else {
+                unusable -= shapes.len() as u64;
                 silent.push(site);
                 continue;
             };
+            // It leaves out the machines that are drained, or past its limits.
+            unusable -= vacancies
+                .iter()
+                .map(|vacancy| vacancy.machines.len())
+                .sum::<usize>()
+                .min(shapes.len()) as u64;
             for Vacancy { machines, starts_in, is_idle, free_cores, free_gpus } in vacancies {
                 let free = Free {
                     starts_in: starts_in.min(MAX_TIME_LIMIT * 100),

@@ -93,6 +93,12 @@ impl Peer {
         for ((leg, offsets), chunk) in tried.legs.iter().zip(&mut offsets).zip(chunks) {
             match chunk {
                 Ok(chunk) => {
+                    output.gaps.extend(chunk.is_cut_short.then(|| {
+                        format!(
+                            "the end of the output of {} is lost, because the disk at {} was full",
+                            attempt.job, leg.site
+                        )
+                    }));
                     // A leg that the home has given up is not waited for.
                     is_finished &=
                         chunk.last || (chunk.is_drained && (!follow || leg.ended_at().is_some()));

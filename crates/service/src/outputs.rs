@@ -58,7 +58,7 @@ impl Peer {
                 .map(|position| working_folder(&folder, position))
                 .take_while(|work| work.exists());
             let mut keep = |chunk, bytes: &[u8]| {
-                if store.has(&user, &chunk) { Ok(()) } else { store.put(&user, &chunk, bytes) }
+                if store.has(&user, &chunk) { Ok(()) } else { store.adopt(&user, &chunk, bytes) }
             };
             let left = folders
                 .map(|work| pack(&work, &paths, Origin::Job, &mut keep))
@@ -144,6 +144,7 @@ impl Peer {
         for (task, tried) in last {
             let (ranks, job) = (tried.ranks(&spec), JobId { home: self.name().clone(), number });
             for leg in tried.legs.iter().filter(|leg| leg.started.is_some()) {
+                let task = spec.launch.index_of(task);
                 let label = |rank: usize| match (spec.array, ranks.len()) {
                     (None, _) => rank.to_string(),
                     (Some(_), ..=1) => task.to_string(),

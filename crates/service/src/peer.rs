@@ -284,6 +284,10 @@ impl Peer {
             machines: inventory.shapes.iter().map(|shape| shape.names.len() as u64).sum(),
             sources,
             guests: inventory.policy.guests,
+            banned: inventory.policy.banned,
+            drained: gridlore_model::hostlist::fold(
+                inventory.terms.drained.iter().map(|name| name.as_str()),
+            ),
             confinement: self.executor.confinement(),
             running_jobs,
             stored_bytes: self.discovery.stored_bytes() as u64,

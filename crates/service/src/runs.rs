@@ -1,6 +1,6 @@
 //! What the supervisor is told of an attempt: each rank's variables, devices and limits.
 
-use crate::{Peer, script};
+use crate::{ErrorKind, Peer, script};
 use gridlore_executor::{Extras, Rank, Work};
 use gridlore_formats::host::Gpu;
 use gridlore_model::SiteName;
@@ -10,6 +10,9 @@ use std::{
     path::PathBuf,
     sync::Arc,
 };
+
+/// So that the job is not offered the same room again at once.
+const BEFORE_GIVING_BACK: std::time::Duration = std::time::Duration::from_secs(10);
 
 fn listed<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
@@ -42,15 +45,30 @@ impl Peer {
                 }
                 None => {
                     let folder = peer.executor.attempts.inputs(&run.attempt);
-                    let failure =
-                        peer.place_inputs(&run, folder).await.err().map(|error| error.message);
-                    peer.executor.begin(Work {
-                        extras: Extras { has_inputs: failure.is_none(), failure, ..work.extras },
-                        ..work
-                    });
+                    peer.executor.begin(peer.with_placed_inputs(&run, work, folder).await);
                 }
             }
         });
+    }
+    /// A failure that may pass gives the attempt back, at no cost to the job.
+    pub(crate) async fn with_placed_inputs(
+        self: &Arc<Self>,
+        run: &Run,
+        mut work: Work,
+        folder: PathBuf,
+    ) -> Work {
+        match self.place_inputs(run, folder).await {
+            Ok(()) => work.extras.has_inputs = run.launch.inputs.is_some(),
+            Err(error) if error.kind == ErrorKind::Incomplete => {
+                tracing::warn!("{} is given back: {error}", run.attempt);
+                tokio::time::sleep(BEFORE_GIVING_BACK).await;
+                work.is_late = true;
+            }
+            Err(error) => {
+                work.extras.failure = Some(format!("its inputs could not be put in place: {error}"))
+            }
+        }
+        work
     }
 
     pub(crate) fn stop_run(&self, run: &Run) {
@@ -61,7 +79,7 @@ impl Peer {
     }
 
     /// The words that run a command in `image`, with the sandbox's folders and GPUs.
-    fn container(&self, image: &str, run: &Run, shares: &[PathBuf]) -> Vec<String> {
+    fn container(&self, image: &str, shares: &[PathBuf]) -> Vec<String> {
         let program = self
             .executor
             .apptainer
@@ -76,15 +94,7 @@ impl Peer {
             "bind-paths,home,cwd,tmp",
             "--no-eval",
         ]);
-        if run.placements.iter().any(|place| place.gpus != 0) {
-            words.push(
-                if self.executor.gpus.iter().any(|gpu| gpu.vendor.eq_ignore_ascii_case("amd")) {
-                    "--rocm"
-                } else {
-                    "--nv"
-                },
-            );
-        }
+        words.extend(["--home", "/job"]);
         words.extend(
             ["/job", "/tmp"]
                 .into_iter()
@@ -127,6 +137,8 @@ impl Peer {
                     .collect(),
                 name: (hosts.len() > 1)
                     .then(|| format!("rank {number} on {} at {}", placement.machine, self.name())),
+                is_idle: *number > 0
+                    && launch.script.as_ref().is_some_and(|script| !script.calls_srun()),
                 // In a testnet one host stands in for many machines, and under Slurm that sees to cores.
                 cores: if jobs.stand_in || run.pilot.is_some() { 0 } else { placement.cores },
                 memory: placement.memory,
@@ -164,9 +176,9 @@ impl Peer {
                 container: launch
                     .image
                     .iter()
-                    .flat_map(|image| self.container(image, run, &jobs.shares))
+                    .flat_map(|image| self.container(image, &jobs.shares))
                     .collect(),
-                has_outputs: !launch.outputs.is_empty(),
+                outputs: launch.outputs.clone(),
                 ..Extras::default()
             },
             attempt: attempt.clone(),

@@ -213,7 +213,7 @@ fn real_folder(path: PathBuf) -> Result<PathBuf, String> {
         .canonicalize()
         .ok()
         .filter(|real| path.is_absolute() && real.is_dir() && real.parent().is_some());
-    real.ok_or(format!("{path:?} is not the full path of a folder to share"))
+    real.ok_or(format!("{path:?} is not the full path of a folder that exists"))
 }
 
 fn folder<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {

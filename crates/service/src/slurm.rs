@@ -9,7 +9,7 @@ pub use pilot::{PILOT, serve};
 use crate::{Context, Peer, Result, settings::Slurm};
 use commands::{Failure, Queued};
 use gridlore_executor::{
-    Extras, Work,
+    Work,
     pilot::{Orders, Spool, State},
     remove,
 };
@@ -63,7 +63,7 @@ impl Cluster {
             settings,
             prefix: format!("gridlore-{}-", &site.to_string()[..8]),
             nodes: RwLock::default(),
-            troubles: Mutex::default(),
+            troubles: Mutex::new([Some("Slurm has not answered yet".into()), None]),
         }
     }
 
@@ -114,14 +114,13 @@ impl Peer {
         if !spool.promise().and_then(|()| spool.state()).is_ok_and(|state| !state.has_orders) {
             return;
         }
-        let failure =
-            self.place_inputs(run, spool.0.clone()).await.err().map(|error| error.message);
+        let work = self.with_placed_inputs(run, work, spool.0.clone()).await;
+        if !spool.state().is_ok_and(|state| state.is_promised) {
+            // The pilot was discarded meanwhile.
+            return drop(tokio::task::block_in_place(|| remove(&spool.0)));
+        }
         let orders = Orders {
-            work: Work {
-                tasks: work.tasks.map(|tasks| tasks.start..tasks.start + 1),
-                extras: Extras { failure, ..work.extras },
-                ..work
-            },
+            work: Work { tasks: work.tasks.map(|tasks| tasks.start..tasks.start + 1), ..work },
             nodes: run.placements.iter().map(|place| place.machine.to_string()).collect(),
             hidden: self
                 .site
@@ -136,6 +135,8 @@ impl Peer {
             let linked = peer.executor.attempts.link(&orders.work, &spool.0);
             linked
                 .and_then(|()| spool.order(&orders))
+                // The pilot then exits, and the attempt is given back.
+                .inspect_err(|_| _ = remove(&spool.0))
                 .doing(format_args!("hand {} to its Slurm job", orders.work.attempt))
         };
         self.blocking(order).await.unwrap_or_else(|error| tracing::warn!("{error}"));
@@ -221,6 +222,8 @@ impl Peer {
         match (attempt, state.is_done || known.is_gone) {
             (Some(attempt), true) => {
                 let endings = Vec::from_iter(spool.ending(&state));
+                // A node that has only lost touch with slurmctld may still be running it.
+                let _ = spool.stop();
                 let done: Vec<_> =
                     endings.iter().map(|ending| (ending.clone(), [u64::MAX; 2])).collect();
                 let _ = self.executor.attempts.save_ending(attempt, &done);

@@ -60,6 +60,23 @@ fn tasks(job: &Job) -> Option<Tasks> {
     })
 }
 
+/// By the indexes that its user knows.
+fn failures(job: &Job) -> Vec<(u32, u32)> {
+    let ranges = job.tasks.failures.iter().map(|(first, last)| (*first, *last));
+    let Some(script) = job.spec().launch.script.as_ref().filter(|_| job.tasks.failed > 0) else {
+        return ranges.collect();
+    };
+    let all: Vec<u32> = script.indexes().take(job.spec().array.unwrap_or(0) as usize).collect();
+    let failed: Vec<u32> = ranges
+        .flat_map(|(first, last)| first..=last)
+        .map(|task| *all.get(task as usize).unwrap_or(&task))
+        .collect();
+    failed
+        .chunk_by(|a, b| a.checked_add(1) == Some(*b))
+        .map(|run| (run[0], run[run.len() - 1]))
+        .collect()
+}
+
 /// Also returns the tickets that sites could say more about.
 fn status(
     scheduler: &Scheduler,
@@ -104,7 +121,11 @@ fn status(
                 _ => "failed or were lost",
             };
             ending.reason().map(|reason| {
-                format!("{} of {total} tasks {how}; the first was {first}: {reason}", failed + lost)
+                format!(
+                    "{} of {total} tasks {how}; the first was {}: {reason}",
+                    failed + lost,
+                    spec.launch.index_of(*first)
+                )
             })
         }
         (Some((_, ending)), ..) => ending.reason(),
@@ -115,7 +136,7 @@ fn status(
     };
     let id = JobId { home: spec.ask.user.site.clone(), number: job.submission.number };
     let status = JobStatus {
-        id: task.map_or(id.to_string(), |task| format!("{id}_{task}")),
+        id: task.map_or(id.to_string(), |task| format!("{id}_{}", spec.launch.index_of(task))),
         user: spec.ask.user.clone(),
         command: spec.launch.command.clone(),
         condition: spec.condition.clone(),
@@ -133,13 +154,7 @@ fn status(
             spec.retries,
         ],
         tasks,
-        failures: job
-            .tasks
-            .failures
-            .iter()
-            .filter(|_| tasks.is_some())
-            .map(|(first, last)| (*first, *last))
-            .collect(),
+        failures: if tasks.is_some() { failures(job) } else { Vec::new() },
         batch: last.map_or(1, |tried| tried.endings().len().max(1) as u32),
         sites,
         ranks,
@@ -173,9 +188,21 @@ impl Peer {
         let look = move |scheduler: &Scheduler, _| {
             let job =
                 scheduler.home().job(number).filter(|job| caller.may_see(&job.spec().ask.user));
-            job.map(|job| job.spec().array)
+            job.map(|job| job.spec().clone())
         };
-        match (self.scheduling.read(look).await.ok_or_else(unknown)?, task) {
+        let spec = self.scheduling.read(look).await.ok_or_else(unknown)?;
+        if let (Some(script), Some(total), Some(index)) = (&spec.launch.script, spec.array, task) {
+            let task = script.indexes().take(total as usize).position(|own| own == index);
+            return Ok((
+                number,
+                Some(
+                    task.ok_or(Error::bad_input(format!(
+                        "job {home}-{number} has no task {index}"
+                    )))? as u32,
+                ),
+            ));
+        }
+        match (spec.array, task) {
             (None, Some(_)) => {
                 Err(Error::bad_input(format!("job {home}-{number} is not an array")))
             }

@@ -9,7 +9,7 @@ use crate::{
 use gridlore_discovery::{Trace, groups::Needs};
 use gridlore_files::{RESERVE_BYTES, free_bytes};
 use gridlore_model::{
-    Expr, PartKind, SiteName, Test, UserName, codec,
+    Expr, PartKind, SiteName, Test, codec,
     explain::Clause,
     job::{
         Ask, Demand, MAX_ARRAY, MAX_LAUNCH_BYTES, MAX_MACHINES, MAX_RETRIES, MAX_TIME_LIMIT,
@@ -247,7 +247,7 @@ impl Peer {
             );
             return Error::new(ErrorKind::Incomplete, message);
         }
-        let (user @ UserName { site: home, .. }, mut kind) = (&spec.ask.user, ErrorKind::BadInput);
+        let (user, mut kind) = (&spec.ask.user, ErrorKind::BadInput);
         let cause = match (unmet, request.zip(obstacle), &spec.bounds) {
             (Some((demand, closed, described)), ..) => {
                 let group = Some(&spec.ask.demands[demand].group).filter(|group| !group.is_empty());
@@ -255,16 +255,16 @@ impl Peer {
                 group
                     + &if !limited.is_empty() {
                         beyond_limits(spec, &limited)
-                    } else if !closed.is_empty() {
+                    } else if let Some(remedy) = closed.values().next() {
                         kind = ErrorKind::Failed;
-                        let sites = some_of(&closed, 5);
+                        let sites = some_of(closed.keys(), 5);
                         format!(
-                            "it fits only at {sites}, where {user} is not allowed; an admin there can run `gridlore allow {home}`"
+                            "it fits only at {sites}, where {user} is not allowed; an admin there can {remedy}"
                         )
                     } else if !described.is_empty() {
                         let sites = some_of(&described, 5);
                         format!(
-                            "the machines that fit it at {sites} are only described, and a site runs jobs only on its peer's own host"
+                            "the machines that fit it at {sites} are only described, and a site runs jobs only on its peer's own host or through Slurm"
                         )
                     } else {
                         let explanation = self.explain(&clauses[demand], trace).await;

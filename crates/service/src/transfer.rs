@@ -1,7 +1,7 @@
 //! Moving chunks between sites' stores. The site that needs them pulls them, and verifies each.
 
 use crate::{
-    Context, Error, Folder, Peer, Result,
+    Context, Error, ErrorKind, Folder, Peer, Result,
     inputs::Spreading,
     outputs::Left,
     routing::{self, PeerRequest},
@@ -87,6 +87,13 @@ impl Files {
     }
 }
 
+/// A full disk or store may pass, which [`ErrorKind::Incomplete`] says here.
+pub fn of_disk(error: io::Error) -> Error {
+    let may_pass =
+        matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+    Error::new(if may_pass { ErrorKind::Incomplete } else { ErrorKind::Failed }, error)
+}
+
 pub fn unexpected() -> Error {
     Error::failed("the other site's answer was not to the question")
 }
@@ -104,7 +111,12 @@ impl Peer {
                 Err(_) if began.elapsed() < PATIENCE => tokio::time::sleep(SLICE).await,
                 reply => {
                     return reply
-                        .doing(format_args!("reach {site}"))?
+                        .map_err(|cause| {
+                            Error::new(
+                                ErrorKind::Incomplete,
+                                format!("cannot reach {site}: {cause}"),
+                            )
+                        })?
                         .map_err(|error| Error::failed(format!("at {site}, {error}")));
                 }
             }
@@ -165,7 +177,7 @@ impl Peer {
                 chunks
                     .iter()
                     .try_for_each(|(chunk, bytes)| peer.files.store.put(&user, chunk, bytes))
-                    .map_err(Error::failed)
+                    .map_err(of_disk)
             };
             self.blocking(put).await
         };

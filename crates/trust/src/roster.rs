@@ -213,15 +213,13 @@ impl Roster {
     fn stands<T: Signable>(&self, official: &Official<T>) -> bool {
         self.revocations().next().is_none()
             || official.links(&self.federation).all(|(signer, statement)| {
-                // What a site spares of its own when it leaves does not undo an admin's revocation.
-                [true, false].into_iter().all(|admins| {
-                    let mut against = self
-                        .revocations_by(admins)
-                        .filter(|revocation| revocation.key == *signer)
-                        .peekable();
-                    against.peek().is_none()
-                        || against.any(|revocation| revocation.spared.contains(&statement))
-                })
+                // What a site says when it leaves does not change an admin's revocation of it.
+                let against = |admins| {
+                    self.revocations_by(admins).filter(|revocation| revocation.key == *signer)
+                };
+                let mut against = against(against(true).next().is_some()).peekable();
+                against.peek().is_none()
+                    || against.any(|revocation| revocation.spared.contains(&statement))
             })
     }
     fn is_in_force(&self, decree: &Decree) -> bool {
@@ -351,6 +349,32 @@ mod tests {
     fn member(invitation: &Invitation, key: &SecretKey, generation: u64) -> Member {
         let contact = Contact::new(generation, vec![format!("127.0.0.1:{generation}")]);
         Member::new(invitation.certify(key.public()), key.sign(contact))
+    }
+
+    #[test]
+    fn a_revoked_founder_cannot_take_its_invitees_along_by_leaving() {
+        let [founder, other] = [(); 2].map(|()| SecretKey::generate());
+        let (mut roster, admin, name) =
+            (Roster::new(founder.public()), Admin::founder(&founder), "first".parse().unwrap());
+        let own = Member::new(
+            Certificate::of_founder(&founder, name),
+            founder.sign(Contact::new(1, vec![])),
+        );
+        roster.learn(own.clone()).unwrap();
+        let early_departure = roster.departure(&founder).unwrap();
+        roster
+            .learn(member(
+                &Invitation::new(&admin, "lyon".parse().unwrap(), 100, vec![]),
+                &other,
+                1,
+            ))
+            .unwrap();
+        roster.enact(Decree::Appoint(admin.sign(Appointment(other.public()))).into()).unwrap();
+        roster
+            .enact(roster.revocation(&roster.as_admin(&other).unwrap(), own.name()).into())
+            .unwrap();
+        roster.enact(early_departure.into()).unwrap();
+        assert_eq!(roster.admins().map(SiteName::as_str).collect::<Vec<_>>(), ["lyon"]);
     }
 
     fn federation() -> (Roster, Invitation) {

@@ -12,8 +12,24 @@ pub fn list(items: &[impl std::fmt::Display]) -> String {
     if items.is_empty() { "none".into() } else { some_of(items, 20) }
 }
 
+pub fn warn_of_strangers(console: &Console, client: &mut Client, named: &[Guests]) {
+    let Some(info) = client.is_connected().then(|| client.call(GetInfo).ok()).flatten() else {
+        return;
+    };
+    let (members, sites) = (some_of(&info.members, 12), named.iter().filter_map(Guests::site));
+    let strangers = sites.filter(|site| !info.members.contains(site));
+    let said = strangers.map(|site| {
+        format!(
+            "{site} is not a member yet; the members are {members}, and a user is written USER@SITE"
+        )
+    });
+    console.warn(&said.collect::<Vec<_>>());
+}
+
 pub fn ban(console: &Console, folder: &Folder, who: Vec<Guests>, is_banned: bool) -> Result<Exit> {
-    let banned = Client::new(folder).call(SetBanned(who, is_banned))?;
+    let mut client = Client::new(folder);
+    let banned = client.call(SetBanned(who.clone(), is_banned))?;
+    warn_of_strangers(console, &mut client, &who);
     console.result(|| json!({ "banned": banned }), || format!("Banned here: {}", list(&banned)));
     Ok(Exit::SUCCESS)
 }

@@ -48,7 +48,7 @@ fn reader<'a>(
     chunks: &'a [Chunk],
 ) -> impl FnMut(&Chunk) -> io::Result<Vec<u8>> + 'a {
     let (mut rest, mut batch) = (batches(chunks), Vec::new().into_iter());
-    move |_| {
+    move |chunk| {
         if batch.len() == 0 {
             let chunks = rest.next().unwrap_or_default().into();
             batch = client
@@ -56,7 +56,7 @@ fn reader<'a>(
                 .map_err(io::Error::other)?
                 .into_iter();
         }
-        batch.next().map(|bytes| bytes.into_vec()).ok_or(io::ErrorKind::UnexpectedEof.into())
+        gridlore_files::verified(chunk, batch.next().unwrap_or_default().into_vec())
     }
 }
 

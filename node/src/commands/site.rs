@@ -173,6 +173,8 @@ pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
                 ),
                 ("sources", some_of(sources, 12)),
                 ("guests", super::autonomy::list(&info.guests)),
+                ("banned", some_of(&info.banned, 20)),
+                ("drained", some_of(&info.drained, 20)),
                 ("jobs", format!("{} running here, {confinement}", info.running_jobs)),
                 ("stored", format!("{} for the DHT", format_size(info.stored_bytes))),
                 ("sent", format_size(info.sent_bytes)),
@@ -189,21 +191,9 @@ pub fn set_guests(
     deny: Vec<Guests>,
 ) -> Result<Exit> {
     let mut client = Client::new(folder);
-    let named: Vec<SiteName> = allow.iter().filter_map(Guests::site).cloned().collect();
+    let named = allow.clone();
     let guests = client.call(SetGuests { allow, deny })?;
-    if let Some(info) = client.is_connected().then(|| client.call(GetInfo).ok()).flatten() {
-        let strangers = named.iter().filter(|site| !info.members.contains(site));
-        console.warn(
-            &strangers
-                .map(|site| {
-                    format!(
-                        "{site} is not a member yet; the members are {}",
-                        some_of(&info.members, 12)
-                    )
-                })
-                .collect::<Vec<_>>(),
-        );
-    }
+    super::autonomy::warn_of_strangers(console, &mut client, &named);
     console.result(
         || json!({ "guests": guests }),
         || format!("Guests who may run jobs here: {}", super::autonomy::list(&guests)),

@@ -90,7 +90,7 @@ pub fn send(
         batch.script.indexes = vec![[0, tasks - 1, 1]];
     }
     let (array, count) = (array_of(&batch), job.machines.or(batch.machines).unwrap_or(1));
-    if is_script && count > 1 {
+    if batch.script.calls_srun() && count > 1 {
         console.warn(&["the script runs on each of its machines, and `srun` starts that machine's tasks; under Slurm only the first would run its other lines"]);
     }
     batch.script.tasks = batch.script.tasks.max(count);
@@ -117,11 +117,22 @@ pub fn send(
     });
     let begin = job.begin.or(directed.transpose()?).unwrap_or_default();
     // An image in this folder goes along.
+    let here = std::env::current_dir().unwrap_or_default();
+    let below =
+        job.image.as_ref().and_then(|image| Path::new(image).strip_prefix(&here).ok()?.to_str());
+    job.image = below
+        .filter(|_| {
+            here.parent().is_some() && !["/opt", "/cvmfs"].iter().any(|top| here.starts_with(top))
+        })
+        .map(Into::into)
+        .or(job.image.clone());
     if let Some(path) =
         job.image.as_ref().filter(|image| !image.contains("://") && !image.starts_with('/'))
     {
         let path = gridlore_files::relative(path.as_ref())
             .ok_or(Error::bad_input("--image must be inside this folder, a full path or a URL"))?;
+        std::fs::metadata(&path)
+            .map_err(|error| Error::bad_input(format!("--image {path}: {error}")))?;
         job.image = Some(format!("./{path}"));
         job.input.push(path);
     }

@@ -48,9 +48,9 @@ extern "C" fn child(command: *mut c_void) -> c_int {
                     && libc::syscall(libc::SYS_setresgid, id, id, id) == 0
                     && libc::syscall(libc::SYS_setresuid, id, id, id) == 0
             })
+            && libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_usize, 0_usize, 0_usize, 0_usize) == 0
             && command.ruleset.as_ref().is_none_or(|rules| {
-                libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_usize, 0_usize, 0_usize, 0_usize) == 0
-                    && libc::syscall(libc::SYS_landlock_restrict_self, rules.as_raw_fd(), 0) == 0
+                libc::syscall(libc::SYS_landlock_restrict_self, rules.as_raw_fd(), 0) == 0
             });
         if is_ready {
             libc::execvpe(

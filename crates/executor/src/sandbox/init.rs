@@ -44,7 +44,7 @@ pub fn run(
         (vec![scratch.join("work"), scratch.join("tmp")], None)
     };
     process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    if work.command.is_empty() {
+    if work.command.is_empty() || rank.is_idle {
         report(Status { ending: Ending::SUCCESS, has_next: false });
         return Ok(());
     }
@@ -63,8 +63,23 @@ pub fn run(
     }
     words.splice(..0, work.extras.container.iter().cloned());
     let usual = [("PATH", &*path), ("HOME", &home), ("TMPDIR", &tmp), ("LANG", "C.UTF-8")];
-    let unpacks = !work.extras.container.is_empty() && fs::metadata(filesystem::FUSE).is_err();
-    let usual = usual.into_iter().chain(unpacks.then_some(("APPTAINER_UNSQUASH", "1")));
+    let (has_container, has_script) =
+        (!work.extras.container.is_empty(), work.extras.script.is_some());
+    let has_device =
+        |name: &str| rank.devices.iter().any(|device| device.to_string_lossy().starts_with(name));
+    let (own, srun) =
+        (format!("{tmp}/.gridlore"), format!("() {{ '{tmp}/.gridlore/srun' \"$@\"; }}"));
+    let special = [
+        (has_container && fs::metadata(filesystem::FUSE).is_err(), "APPTAINER_UNSQUASH", "1"),
+        (has_container && has_device("/dev/nvidia"), "APPTAINER_NV", "1"),
+        (has_container && has_device("/dev/kfd"), "APPTAINER_ROCM", "1"),
+        (has_container && has_script, "APPTAINERENV_PREPEND_PATH", &own),
+        // A login shell sets its own path.
+        (has_script && confined, "BASH_FUNC_srun%%", &srun),
+    ];
+    let usual = usual.into_iter().chain(
+        special.into_iter().filter_map(|(applies, name, value)| applies.then_some((name, value))),
+    );
     let asked =
         work.environment.iter().chain(&rank.environment).map(|(name, value)| (&**name, &**value));
     let account = (confined && uid.is_root()).then_some(NOBODY);

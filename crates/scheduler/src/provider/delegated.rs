@@ -156,18 +156,26 @@ impl Delegated {
         self.lift(order).into_iter().for_each(|entry| turn.forget(Key::Ticket(entry.ticket.id)));
     }
 
-    /// Judges every ticket anew. Pilots keep their places in the batch system, which tells of them again.
+    /// Judges every ticket anew. Pilots keep their places in the batch system, and what is known of them.
     pub fn refile(&mut self, restored: Vec<Filed>, machines: &mut Machines, turn: &mut Turn) {
         let old =
             std::mem::replace(self, Self { stamp: self.stamp, ..Self::new(self.site.clone()) });
-        let waiting = old.entries.into_iter().map(|(order, Entry { ticket, pilots, .. })| Filed {
-            ticket,
-            order,
-            pilots,
-        });
-        waiting.chain(restored).for_each(|filed| self.insert(filed, machines, turn));
+        for (order, Entry { ticket, pilots, from, .. }) in old.entries {
+            self.insert(Filed { ticket, order, pilots }, machines, turn);
+            self.entries.entry(order).and_modify(|entry| entry.from = from);
+        }
+        for (id, known) in old.pilots {
+            let mut nodes = known.1.ready.iter().flat_map(|(placements, _)| placements.iter());
+            if nodes.all(|node| {
+                machines.number(&node.machine).is_some_and(|index| !machines.all[index].is_drained)
+            }) {
+                self.pilots.entry(id).and_modify(|pilot| *pilot = known);
+            } else {
+                self.drop_pilot(id, turn);
+            }
+        }
+        restored.into_iter().for_each(|filed| self.insert(filed, machines, turn));
     }
-
     pub fn file(&mut self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) {
         let mut order = self.places.get(&ticket.id).copied();
         let (stamp, from) = match ticket.terms {

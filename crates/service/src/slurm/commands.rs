@@ -90,6 +90,10 @@ pub async fn cancel(ids: &[String]) -> Result<(), Failure> {
     }
 }
 
+fn is_exclusive(job: &PilotJob) -> bool {
+    job.ask.demands.iter().any(|demand| demand.resources.exclusive)
+}
+
 fn options(cluster: &Cluster, job: &PilotJob) -> Result<Vec<String>, String> {
     // The entry that names the user most closely.
     let users = cluster.settings.users.iter().filter(|entry| entry.who.covers(&job.ask.user));
@@ -134,7 +138,11 @@ fn options(cluster: &Cluster, job: &PilotJob) -> Result<Vec<String>, String> {
         ("qos", user.qos.clone()),
         ("comment", Some(job.job.to_string())),
     ];
-    Ok(all.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?))).collect())
+    Ok(all
+        .into_iter()
+        .filter_map(|(name, value)| Some(format!("--{name}={}", value?)))
+        .chain(is_exclusive(job).then(|| "--exclusive".into()))
+        .collect())
 }
 
 pub async fn submit(cluster: &Cluster, pilot: Serial, job: &PilotJob) -> Result<(), Failure> {
@@ -146,8 +154,8 @@ pub async fn submit(cluster: &Cluster, pilot: Serial, job: &PilotJob) -> Result<
     // Making `claim` keeps a job that Slurm runs again from running its attempt again.
     let script = format!(
         "#!/bin/sh\ncd {quoted} && mkdir claim || exit\n\
-         srun --quiet --kill-on-bad-exit --cpus-per-task={} {program} {PILOT} {quoted} {}s >> stdout 2>> stderr\n: > {DONE}\n",
-        job.cores,
+         srun --quiet --kill-on-bad-exit {} {program} {PILOT} {quoted} {}s >> stdout 2>> stderr\n: > {DONE}\n",
+        if is_exclusive(job) { "--whole".into() } else { format!("--cpus-per-task={}", job.cores) },
         (job.patience + MARGIN).as_secs()
     );
     let made = fs::DirBuilder::new()
