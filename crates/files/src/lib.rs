@@ -4,6 +4,7 @@
 //! lists them. So a transfer is verified, resumes where it stopped, moves nothing that is there
 //! already, and needs memory only for a few chunks and the manifest.
 
+mod direct;
 mod manifest;
 mod pack;
 mod store;
@@ -35,6 +36,40 @@ pub fn batches(chunks: &[Chunk]) -> impl Iterator<Item = &[Chunk]> {
         let batch;
         (batch, rest) = rest.split_at_checked(fitting.count().max(1))?;
         Some(batch)
+    })
+}
+
+/// Has a few threads `work` on what `feed` hands them, each with a `state` of its own. Their first error stops it.
+pub fn in_parallel<T: Send, S, R, E: Send>(
+    state: impl Fn() -> S + Sync,
+    work: impl Fn(&mut S, T) -> Result<(), E> + Sync,
+    feed: impl FnOnce(&mut dyn FnMut(T) -> io::Result<()>) -> R,
+) -> Result<R, E> {
+    const THREADS: usize = 3;
+    std::thread::scope(|scope| {
+        let worker = |_| {
+            let ((sender, items), state, work) = (std::sync::mpsc::sync_channel(1), &state, &work);
+            (
+                sender,
+                scope.spawn(move || {
+                    let mut state = state();
+                    items.into_iter().try_for_each(|item| work(&mut state, item))
+                }),
+            )
+        };
+        let (senders, threads): (Vec<_>, Vec<_>) = (0..THREADS).map(worker).unzip();
+        let mut turn = 0;
+        let fed = feed(&mut |item| {
+            turn += 1;
+            senders[turn % THREADS].send(item).map_err(|_| io::ErrorKind::BrokenPipe.into())
+        });
+        drop(senders);
+        threads
+            .into_iter()
+            .try_for_each(|thread| {
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+            .map(|()| fed)
     })
 }
 
@@ -86,7 +121,7 @@ mod tests {
     #[test]
     fn kinds_modes_and_bytes_arrive_as_they_were() {
         let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let large: Vec<u8> = (0..CHUNK_BYTES * 2 + 5).map(|index| (index % 251) as u8).collect();
+        let large: Vec<u8> = (0..CHUNK_BYTES * 9 + 5).map(|index| (index % 251) as u8).collect();
         fs::create_dir_all(from.path().join("a b/empty")).unwrap();
         for (name, bytes, mode) in
             [(".dot", &b"x"[..], 0o600), ("a b/none", b"", 0o644), ("a b/run", &large, 0o4755)]

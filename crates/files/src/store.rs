@@ -1,5 +1,6 @@
 //! A site's chunks. Each user has their own, so nobody can learn or spoil what another has sent.
 
+use crate::{CHUNK_BYTES, direct};
 use gridlore_model::{UserName, job::Chunk};
 use std::{
     collections::HashSet,
@@ -62,7 +63,12 @@ impl Store {
             ));
         }
         let path = self.path(user, chunk);
-        crate::verified(chunk, fs::read(&path)?).inspect_err(|_| _ = fs::remove_file(path))
+        let bytes = if chunk.length as usize == CHUNK_BYTES {
+            direct::read(&File::open(&path).inspect(|file| direct::set(file, true))?)
+        } else {
+            fs::read(&path)
+        };
+        crate::verified(chunk, bytes?).inspect_err(|_| _ = fs::remove_file(path))
     }
     /// Nothing is synced: whoever reads a chunk verifies it. A full store gives `StorageFull`.
     pub fn put(&self, user: &UserName, chunk: &Chunk, bytes: &[u8]) -> io::Result<()> {
@@ -83,7 +89,12 @@ impl Store {
             return Err(io::Error::new(io::ErrorKind::StorageFull, "the site's disk is full"));
         }
         let mut file = tempfile::NamedTempFile::new_in(&folder)?;
-        file.write_all(bytes)?;
+        if bytes.len() == CHUNK_BYTES {
+            direct::set(file.as_file(), true);
+            direct::write(file.as_file(), 0, bytes)?;
+        } else {
+            file.write_all(bytes)?;
+        }
         file.persist(self.path(user, chunk))?;
         self.used.fetch_add(cost, Ordering::Relaxed);
         Ok(())

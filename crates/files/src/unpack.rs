@@ -1,17 +1,48 @@
 //! Writes a tree into a folder, all or nothing.
 
 use crate::{
-    at,
+    CHUNK_BYTES, at, direct, in_parallel,
     manifest::{Entry, Kind, Manifest},
 };
 use gridlore_model::job::Chunk;
 use std::{
     collections::BTreeSet,
     fs::{self, File, Permissions},
-    io::{self, Write},
+    io::{self, Seek, SeekFrom, Write},
     os::unix::fs::{PermissionsExt, lchown, symlink},
     path::Path,
 };
+
+/// A file of fewer whole chunks stays in the page cache, for the job to read.
+const LARGE: usize = 8;
+
+fn fill(
+    mut file: &File,
+    chunks: &[Chunk],
+    source: &mut dyn FnMut(&Chunk) -> io::Result<Vec<u8>>,
+) -> io::Result<()> {
+    let whole = chunks.iter().take_while(|chunk| chunk.length as usize == CHUNK_BYTES).count();
+    let (whole, rest) = chunks.split_at(if whole < LARGE { 0 } else { whole });
+    if !whole.is_empty() {
+        let length = (whole.len() * CHUNK_BYTES) as u64;
+        // Writes that make a file longer take turns.
+        let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, length);
+        direct::set(file, true);
+        in_parallel(
+            || (),
+            |(), (position, bytes): (usize, Vec<u8>)| direct::write(file, position, &bytes),
+            |hand| {
+                whole
+                    .iter()
+                    .enumerate()
+                    .try_for_each(|(position, chunk)| hand((position, source(chunk)?)))
+            },
+        )??;
+        direct::set(file, false);
+        file.seek(SeekFrom::Start(length))?;
+    }
+    rest.iter().try_for_each(|chunk| file.write_all(&source(chunk)?))
+}
 
 /// `source` must verify its chunks. Every file is written beside the folder's own before any takes its place. Nothing is
 /// written through a link. With `owner`, all that is made belongs to that account.
@@ -53,8 +84,8 @@ pub fn unpack(
     for (index, Entry { path, mode, kind }) in files().enumerate() {
         let mut write = || match kind {
             Kind::File(chunks) => {
-                let mut file = File::create_new(staged(index))?;
-                chunks.iter().try_for_each(|chunk| file.write_all(&source(chunk)?))?;
+                let file = File::create_new(staged(index))?;
+                fill(&file, chunks, source)?;
                 file.set_permissions(Permissions::from_mode(mode & 0o777))
             }
             Kind::Link(target) => symlink(target, staged(index)),

@@ -30,6 +30,11 @@ impl Client {
         Self { folder: folder.clone(), stream: None, timeout: None }
     }
 
+    /// A further connection to the same site.
+    pub fn another(&self) -> Self {
+        Self::new(&self.folder)
+    }
+
     /// Gives up on a peer that is frozen. Without this, a call waits as long as it takes.
     pub fn impatient(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }

@@ -2,7 +2,9 @@
 
 use super::jobs::patiently;
 use crate::console::{Console, Exit, Progress};
-use gridlore_files::{CHUNK_BYTES, Kind, Manifest, Origin, batches, merge, pack, size, unpack};
+use gridlore_files::{
+    CHUNK_BYTES, Kind, Manifest, Origin, batches, in_parallel, merge, pack, size, unpack,
+};
 use gridlore_model::{
     job::{Chunk, Tree},
     text::counted,
@@ -16,31 +18,35 @@ use serde_json::json;
 use std::{collections::HashMap, io, path::Path};
 
 /// Only what the peer lacks is sent.
-pub fn send(client: &mut Client, paths: &[String]) -> Result<Tree> {
-    let (root, mut failure) = (Path::new("."), None);
+pub fn send(client: &Client, paths: &[String]) -> Result<Tree> {
+    let root = Path::new(".");
     let total = size(root, paths).max(1);
     let mut progress = Progress::new(format!("reading {} of inputs", format_size(total)));
-    let mut flush = |waiting: &mut Vec<(Chunk, Vec<u8>)>| {
-        let missing = client.call(Missing(waiting.iter().map(|(chunk, _)| *chunk).collect()))?;
-        let bodies = waiting.drain(..).zip(missing).filter(|(_, is_missing)| *is_missing);
+    let deposit = |client: &mut Client, batch: Vec<(Chunk, Vec<u8>)>| {
+        let missing = client.call(Missing(batch.iter().map(|(chunk, _)| *chunk).collect()))?;
+        let bodies = batch.into_iter().zip(missing).filter(|(_, is_missing)| *is_missing);
         client.call(Deposit(bodies.map(|((_, bytes), _)| bytes.into()).collect()))
     };
-    let (mut waiting, mut held, mut done) = (Vec::new(), 0, 0);
-    let packed = pack(root, paths, Origin::User, &mut |chunk, bytes| {
-        if held + bytes.len() > CHUNK_BYTES {
-            held = 0;
-            flush(&mut waiting).map_err(|error| io::Error::other(failure.insert(error).clone()))?;
-        }
-        waiting.push((chunk, bytes.into()));
-        (held, done) = (held + bytes.len() + 64, done + bytes.len());
-        progress.show((done as f64 / total as f64).min(1.0));
-        Ok(())
-    });
-    let (tree, _) =
-        packed.map_err(|error| failure.unwrap_or(Error::bad_input(format!("--input {error}"))))?;
-    flush(&mut waiting).map(|()| tree)
+    let packed = in_parallel(
+        || client.another(),
+        deposit,
+        |hand| {
+            let (mut batch, mut held, mut done) = (Vec::new(), 0, 0);
+            let (tree, _) = pack(root, paths, Origin::User, &mut |chunk, bytes| {
+                if held + bytes.len() > CHUNK_BYTES {
+                    held = 0;
+                    hand(std::mem::take(&mut batch))?;
+                }
+                batch.push((chunk, bytes.into()));
+                (held, done) = (held + bytes.len() + 64, done + bytes.len());
+                progress.show((done as f64 / total as f64).min(1.0));
+                Ok(())
+            })?;
+            hand(batch).map(|()| tree)
+        },
+    );
+    packed?.map_err(|error| Error::bad_input(format!("--input {error}")))
 }
-
 /// Gives the chunks that it was told of, which it asks for a batch at a time.
 fn reader<'a>(
     client: &'a mut Client,

@@ -24,7 +24,7 @@ const HEAD_START: Duration = Duration::from_secs(1);
 const PLAN_AGAIN: Duration = Duration::from_secs(2);
 const WITHOUT_PLAN: Duration = Duration::from_secs(60);
 /// The time that spanning adds to a job also takes room from others. So it counts this many times,
-/// and only a job that is predicted to be short may lose any. In replays, more raised the mean slowdown.
+/// and only a job that is predicted to be short may lose any. In replays, spanning more freely raised the mean slowdown.
 const COST: f64 = 4.0;
 const SHORT_SECONDS: f64 = 600.0;
 /// A plan is dropped when one of its sites has been silent for this long.
