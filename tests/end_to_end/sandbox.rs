@@ -7,7 +7,7 @@ use crate::{
 use std::{fs, net::TcpListener, path::Path};
 
 /// A site that is run by another account, from a copy of the program that it can reach.
-fn as_account(uid: u32, root: &Path, folder: &Path) -> Site {
+pub fn as_account(uid: u32, root: &Path, folder: &Path) -> Site {
     let program = root.join("gridlore");
     if !program.exists() && fs::hard_link(PROGRAM, &program).is_err() {
         assert!(

@@ -7,9 +7,12 @@ use crate::{
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
     fs,
+    os::unix::fs::chown,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
+
+const DAEMON: u32 = 1;
 
 /// Two nodes of two cores in the partition `open`, and one in `private`.
 struct Cluster {
@@ -97,8 +100,8 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.run("scancel --me --full --signal=KILL");
-        self.run("scancel --me");
+        self.run("scancel --partition=open --full --signal=KILL");
+        self.run("scancel --partition=open");
         (0..100)
             .take_while(|_| !self.queue().is_empty())
             .for_each(|_| std::thread::sleep(std::time::Duration::from_millis(100)));
@@ -106,7 +109,7 @@ impl Drop for Cluster {
     }
 }
 
-/// The workstation `desk`, and the clusters `east` and `west`.
+/// The workstation `desk`, and the clusters `east`, whose peer is root, and `west`, whose peer is not.
 struct Federation {
     nodes: Vec<Node>,
     sites: [Site; 3],
@@ -131,17 +134,20 @@ fn federation() -> Option<Federation> {
         program: [enter, &[PROGRAM.into()]].concat(),
         ..Site::at(root.path().join(name))
     };
-    let sites = [
-        site("desk", &hosts.enter(0)),
-        site("east", &clusters[0].enter),
-        site("west", &clusters[1].enter),
-    ];
+    // Slurm runs jobs only for an account that the host knows, as every host does this one.
+    let own = |folder: &Path| {
+        fs::create_dir(folder).and_then(|()| chown(folder, Some(DAEMON), Some(DAEMON))).unwrap()
+    };
+    let mut west = crate::sandbox::as_account(DAEMON, root.path(), &root.path().join("west"));
+    west.program.splice(..0, clusters[1].enter.clone());
+    own(&west.folder);
+    let sites = [site("desk", &hosts.enter(0)), site("east", &clusters[0].enter), west];
     sites[0].run(&["init", "desk"]).ok();
     let mut nodes = vec![sites[0].start()];
     for (site, name) in sites[1..].iter().zip(["east", "west"]) {
         site.run(&["join", &sites[0].run(&["invite", name]).ok()]).ok();
         let spool = root.path().join(format!("spool-{name}"));
-        fs::create_dir(&spool).unwrap();
+        own(&spool);
         let settings = format!(
             "[slurm]\nspool = {spool:?}\npartitions = ['open']\n[[slurm.users]]\nwho = 'desk'\naccount = 'guests'\n"
         );
