@@ -199,9 +199,7 @@ impl Attempts {
             }
             listed => codec::decode(ENDING_FORMAT, &listed?)?,
         };
-        for work in
-            (0..).map(|position| working_folder(&folder, position)).take_while(|work| work.exists())
-        {
+        for work in working_folders(&folder) {
             remove(&work.with_file_name("tmp"))?;
             fs::set_permissions(&work, fs::Permissions::from_mode(0o700))?;
             for entry in fs::read_dir(work)?.flatten() {
@@ -247,6 +245,11 @@ impl Attempts {
 pub fn working_folder(attempt_folder: &Path, position: usize) -> PathBuf {
     attempt_folder.join(SCRATCH).join(position.to_string()).join("work")
 }
+/// Those that are there, in order.
+pub fn working_folders(attempt_folder: &Path) -> impl Iterator<Item = PathBuf> {
+    (0..).map(|position| working_folder(attempt_folder, position)).take_while(|work| work.exists())
+}
+
 fn note_outputs(folder: &Path, work: &Work) -> io::Result<()> {
     let outputs = &work.extras.outputs;
     if outputs.is_empty() {

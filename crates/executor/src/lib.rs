@@ -14,7 +14,7 @@ mod running;
 mod sandbox;
 mod supervisor;
 
-pub use attempts::{Attempts, boot_id, remove, working_folder};
+pub use attempts::{Attempts, boot_id, remove, working_folder, working_folders};
 pub use sandbox::NOBODY;
 pub use supervisor::supervise;
 

@@ -10,6 +10,7 @@ use crate::{
     sandbox::{self, Child},
     with_socket_path,
 };
+use gridlore_files::{free_bytes, is_full};
 use gridlore_model::{
     codec,
     job::{Attempt, Ending, Stream},
@@ -129,15 +130,12 @@ pub fn supervise(site_folder: &Path) -> io::Result<()> {
         }
         this.enforce_limits();
         this.spent.retain(|quota| !quota.remove());
-        this.unsaved
-            .retain(|attempt, done| this.attempts.save_ending(attempt, done).is_err_and(is_full));
+        this.unsaved.retain(|attempt, done| {
+            this.attempts.save_ending(attempt, done).is_err_and(|error| is_full(&error))
+        });
         this.flush();
     }
     fs::remove_file(this.site_folder.join(SOCKET))
-}
-
-fn is_full(error: io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 impl Supervisor {
@@ -310,7 +308,7 @@ impl Supervisor {
         if self.is_disk_low() {
             let _ = self.attempts.clear(attempt);
         }
-        if self.attempts.save_ending(attempt, &done).is_err_and(is_full) {
+        if self.attempts.save_ending(attempt, &done).is_err_and(|error| is_full(&error)) {
             self.unsaved.insert(attempt.clone(), done.clone());
         }
         self.report(&Report::Ended(
@@ -320,10 +318,8 @@ impl Supervisor {
     }
 
     fn is_disk_low(&self) -> bool {
-        rustix::fs::statvfs(&self.site_folder)
-            .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < LOW_DISK)
+        free_bytes(&self.site_folder) < LOW_DISK
     }
-
     fn relieve_disk(&mut self) {
         let sizes = self
             .running

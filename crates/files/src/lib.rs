@@ -12,7 +12,7 @@ mod unpack;
 
 pub use manifest::{Entry, Kind, Manifest, merge, relative};
 pub use pack::{Origin, pack, size};
-pub use store::{RESERVE_BYTES, Store, free_bytes};
+pub use store::{RESERVE_BYTES, Store, free_bytes, is_full};
 pub use unpack::unpack;
 
 use gridlore_model::job::Chunk;

@@ -155,11 +155,13 @@ pub struct JobPolicy {
 impl JobPolicy {
     /// Whether `site`, whose policy this is, runs the jobs of `user`.
     pub fn admits(&self, site: &SiteName, user: &UserName) -> bool {
-        let is_in = |list: &[Guests]| list.iter().any(|guests| guests.covers(user));
-        ((user.site == *site && !self.lists_own_users) || is_in(&self.guests))
-            && !is_in(&self.banned)
+        let is_listed = self.guests.iter().any(|guests| guests.covers(user));
+        ((user.site == *site && !self.lists_own_users) || is_listed) && self.ban_on(user).is_none()
     }
 
+    pub fn ban_on(&self, user: &UserName) -> Option<&Guests> {
+        self.banned.iter().find(|banned| banned.covers(user))
+    }
     /// Why `site` does not take an ask, whatever its machines are.
     pub fn refusal(&self, site: &SiteName, ask: &Ask) -> Option<String> {
         let excess =

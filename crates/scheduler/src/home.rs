@@ -80,31 +80,19 @@ impl Home {
         mut submissions: Vec<Submission>,
         mut tries: Vec<Try>,
     ) -> Self {
-        let (
-            jobs,
-            seekers,
-            seeking,
-            open,
-            prompting,
-            disowned,
-            ended,
-            ended_tries,
-            predictor,
-            alike,
-        ) = Default::default();
         let mut this = Self {
             site,
             started: now,
-            jobs,
-            seekers,
-            seeking,
-            open,
-            prompting,
-            disowned,
-            ended,
-            ended_tries,
-            predictor,
-            alike,
+            jobs: BTreeMap::new(),
+            seekers: BTreeMap::new(),
+            seeking: Agenda::default(),
+            open: BTreeMap::new(),
+            prompting: Agenda::default(),
+            disowned: BTreeMap::new(),
+            ended: VecDeque::new(),
+            ended_tries: 0,
+            predictor: Predictor::default(),
+            alike: BTreeSet::new(),
         };
         submissions.sort_unstable_by_key(|submission| submission.number);
         tries.sort_unstable_by_key(|tried| (tried.job, tried.number));

@@ -43,7 +43,7 @@ pub struct Usable<'a> {
 }
 
 fn remedy(policy: &JobPolicy, user: &UserName) -> String {
-    match policy.banned.iter().find(|banned| banned.covers(user)) {
+    match policy.ban_on(user) {
         Some(ban) => format!("run `gridlore unban '{ban}'`"),
         None if policy.lists_own_users => "map the user in `[[slurm.users]]`".into(),
         None => format!("run `gridlore allow {}`", user.site),

@@ -62,9 +62,8 @@ pub fn examine(folder: &Folder) -> Vec<Finding> {
     findings.extend(Settings::read(folder).err().map(|error| {
         fault(Level::Error, error, "correct that line; the peer does not start until then")
     }));
-    let free =
-        rustix::fs::statvfs(folder.path()).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-    if let Some(free) = free.ok().filter(|free| *free < LOW_DISK) {
+    let free = gridlore_files::free_bytes(folder.path());
+    if free < LOW_DISK {
         findings.push(fault(
             Level::Warning,
             format!("only {} is free on its disk", format_size(free)),

@@ -152,13 +152,7 @@ impl Peer {
         let departure = roster
             .departure(&self.site.identity.key)
             .ok_or(Error::failed("this site is no member"))?;
-        let others: Vec<_> = self
-            .running_sites()
-            .await
-            .into_iter()
-            .filter(|site| site != self.name())
-            .take(WITNESSES)
-            .collect();
+        let others = self.witnesses(None).await;
         let request = PeerRequest::Decree(departure);
         let told = others
             .iter()
@@ -172,9 +166,13 @@ impl Peer {
         Ok(())
     }
 
-    async fn decree(self: &Arc<Self>, decree: Decree, concerns: Option<SiteName>) -> Result<()> {
+    async fn witnesses(&self, first: Option<SiteName>) -> Vec<SiteName> {
         let others = self.running_sites().await.into_iter().filter(|site| site != self.name());
-        let witnesses: Vec<SiteName> = concerns.into_iter().chain(others).take(WITNESSES).collect();
+        first.into_iter().chain(others).take(WITNESSES).collect()
+    }
+
+    async fn decree(self: &Arc<Self>, decree: Decree, concerns: Option<SiteName>) -> Result<()> {
+        let witnesses = self.witnesses(concerns).await;
         self.network.enact(decree).doing("make the decree")?;
         self.blocking(Self::save).await?;
         let told = futures::future::join_all(witnesses.iter().map(|site| self.network.meet(site)));

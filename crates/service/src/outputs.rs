@@ -8,7 +8,7 @@ use crate::{
     transfer::{Reply, Request, unexpected},
 };
 use futures::{StreamExt, stream};
-use gridlore_executor::working_folder;
+use gridlore_executor::working_folders;
 use gridlore_files::{Origin, pack};
 use gridlore_model::{
     SiteName, UserName, codec,
@@ -54,13 +54,11 @@ impl Peer {
             } else if !attempts.has_ended(&attempt) {
                 return Err(Error::failed("its files are no longer kept"));
             }
-            let folders = (0..)
-                .map(|position| working_folder(&folder, position))
-                .take_while(|work| work.exists());
+
             let mut keep = |chunk, bytes: &[u8]| {
                 if store.has(&user, &chunk) { Ok(()) } else { store.adopt(&user, &chunk, bytes) }
             };
-            let left = folders
+            let left = working_folders(&folder)
                 .map(|work| pack(&work, &paths, Origin::Job, &mut keep))
                 .collect::<Result<Left, _>>()
                 .doing("read its outputs")?;

@@ -113,6 +113,10 @@ impl Peer {
         let numbers: HashMap<&str, usize> =
             own.map(|(rank, host)| (host.machine.as_str(), rank)).collect();
         let sets_threads = launch.environment.iter().any(|(name, _)| name == "OMP_NUM_THREADS");
+        let runs_on_first = launch.script.as_ref().is_some_and(|script| !script.calls_srun());
+        let machines =
+            hosts.iter().filter(|_| launch.script.is_some()).map(|host| host.machine.as_str());
+        let node_list = gridlore_model::hostlist::fold(machines).join(",");
         let rank = |placement: &Placement| {
             let (gpus, visible) = self.gpus_of(placement, jobs.stand_in || run.pilot.is_some());
             let number = numbers.get(placement.machine.as_str()).unwrap_or(&0);
@@ -125,10 +129,9 @@ impl Peer {
             ];
             // Libraries would otherwise start a thread for every core of the host.
             let threads = variables([("OMP_NUM_THREADS", placement.cores.to_string())]);
-            let slurm = launch
-                .script
-                .iter()
-                .flat_map(|script| script::variables(script, run, hosts, *number, placement));
+            let slurm = launch.script.iter().flat_map(|script| {
+                script::variables(script, run, hosts, &node_list, *number, placement)
+            });
             let devices: BTreeSet<_> = gpus.iter().flat_map(|gpu| gpu.devices.clone()).collect();
             Rank {
                 environment: variables(own)
@@ -137,8 +140,7 @@ impl Peer {
                     .collect(),
                 name: (hosts.len() > 1)
                     .then(|| format!("rank {number} on {} at {}", placement.machine, self.name())),
-                is_idle: *number > 0
-                    && launch.script.as_ref().is_some_and(|script| !script.calls_srun()),
+                is_idle: *number > 0 && runs_on_first,
                 // In a testnet one host stands in for many machines, and under Slurm that sees to cores.
                 cores: if jobs.stand_in || run.pilot.is_some() { 0 } else { placement.cores },
                 memory: placement.memory,
@@ -207,8 +209,11 @@ impl Peer {
     fn gpus_of(&self, placement: &Placement, stands_in: bool) -> (Vec<&Gpu>, String) {
         let numbers: Vec<usize> =
             (0..128).filter(|device| placement.gpus >> device & 1 == 1).collect();
-        let gpus =
-            if stands_in { Vec::new() } else { self.host_gpus(&placement.machine, &numbers) };
+        let gpus = if stands_in || numbers.is_empty() {
+            Vec::new()
+        } else {
+            self.host_gpus(&placement.machine, &numbers)
+        };
         let visible = if gpus.is_empty() { listed(numbers) } else { visible(&gpus) };
         (gpus, visible)
     }
@@ -216,10 +221,8 @@ impl Peer {
     /// The host's devices for some GPUs of its description. Shapes sort GPUs by kind, and the driver does not.
     fn host_gpus(&self, machine: &str, numbers: &[usize]) -> Vec<&Gpu> {
         let shapes = self.outline.borrow().inventory.shapes.clone();
-        let Some(shape) = shapes
-            .iter()
-            .find(|shape| shape.names.iter().any(|name| name == machine))
-            .filter(|_| !numbers.is_empty())
+        let Some(shape) =
+            shapes.iter().find(|shape| shape.names.iter().any(|name| name == machine))
         else {
             return Vec::new();
         };

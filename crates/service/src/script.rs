@@ -2,7 +2,7 @@
 
 use crate::Peer;
 use gridlore_discovery::Trace;
-use gridlore_model::{hostlist, job::Script};
+use gridlore_model::job::Script;
 use gridlore_scheduler::{Host, Placement, Run};
 
 /// Those of the rank `rank`, all but the index of an array's task.
@@ -10,11 +10,12 @@ pub fn variables(
     script: &Script,
     run: &Run,
     hosts: &[Host],
+    node_list: &str,
     rank: usize,
     own: &Placement,
 ) -> Vec<(String, String)> {
     let (id, nodes) = (run.attempt.job.number.to_string(), hosts.len() as u32);
-    let list = hostlist::fold(hosts.iter().map(|host| host.machine.as_str())).join(",");
+
     let (each, spare) = (script.tasks / nodes.max(1), script.tasks % nodes.max(1));
     let blocks =
         [(each + 1, spare), (each, nodes - spare)].into_iter().filter(|(_, nodes)| *nodes > 0);
@@ -32,7 +33,7 @@ pub fn variables(
         ("JOB_USER", Some(run.ask.user.account.to_string())),
         ("CLUSTER_NAME", hosts.get(rank).map(|host| host.site.to_string())),
         ("SUBMIT_DIR", Some("/job".into())),
-        ("JOB_NODELIST NODELIST", Some(list)),
+        ("JOB_NODELIST NODELIST", Some(node_list.into())),
         ("JOB_NUM_NODES NNODES", text(nodes)),
         ("NODEID", text(rank as u32)),
         ("PROCID LOCALID", text(0)),

@@ -217,13 +217,12 @@ impl Peer {
     /// The status as soon as the job has ended, or `within` has passed.
     async fn status(&self, (number, task): Subject, within: Duration) -> Result<JobStatus> {
         let look = move |scheduler: &Scheduler, now, is_due| match scheduler.home().job(number) {
-            Some(job) => {
-                (is_due || has_ended(job, task)).then(|| Some(status(scheduler, job, task, now)))
-            }
+            Some(job) => (is_due || has_ended(job, task))
+                .then(|| Some((status(scheduler, job, task, now), job.spec().clone()))),
             None => Some(None),
         };
         let found = self.scheduling.watch(within, look).await.flatten();
-        let (mut status, tickets) =
+        let ((mut status, tickets), spec) =
             found.ok_or(Error::bad_input("the job is no longer remembered"))?;
         if let Some((starts_in, reason)) = self.forecast(tickets).await {
             status.expected_start =
@@ -231,11 +230,7 @@ impl Peer {
             status.reason = Some(reason);
         }
         if status.started.is_none() && status.ended.is_none() {
-            let spec = self
-                .scheduling
-                .read(move |scheduler, _| Some(scheduler.home().job(number)?.spec().clone()))
-                .await;
-            status.reason = spec.and_then(|spec| self.files.news_of(&spec)).or(status.reason);
+            status.reason = self.files.news_of(&spec).or(status.reason);
         }
         Ok(status)
     }

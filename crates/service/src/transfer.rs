@@ -8,7 +8,7 @@ use crate::{
     settings,
 };
 use futures::{StreamExt, stream};
-use gridlore_files::{Manifest, Store, batches, verified};
+use gridlore_files::{Manifest, Store, batches, is_full, verified};
 use gridlore_model::{
     SiteName, UserName,
     job::{Attempt, Chunk, Tree},
@@ -89,9 +89,7 @@ impl Files {
 
 /// A full disk or store may pass, which [`ErrorKind::Incomplete`] says here.
 pub fn of_disk(error: io::Error) -> Error {
-    let may_pass =
-        matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-    Error::new(if may_pass { ErrorKind::Incomplete } else { ErrorKind::Failed }, error)
+    Error::new(if is_full(&error) { ErrorKind::Incomplete } else { ErrorKind::Failed }, error)
 }
 
 pub fn unexpected() -> Error {

@@ -27,13 +27,14 @@ impl Record {
 
     /// How many GPUs its `Gres` has.
     pub fn gpus(&self) -> u32 {
-        let bare: String = self.get("Gres").split(['(', ')']).step_by(2).collect();
-        let counts = bare.split(',').filter(|entry| entry.split(':').next() == Some("gpu"));
-        counts
-            .map(|entry| entry.rsplit(':').next().and_then(|count| count.parse().ok()).unwrap_or(1))
-            .sum()
+        let listed = gres_gpus(self.get("Gres")).flatten();
+        listed.filter_map(|(_, count)| count.parse::<u32>().ok()).sum()
     }
 
+    /// The GPUs in one of its lists of trackable resources, such as `AllocTRES`.
+    pub fn tracked_gpus<N: std::str::FromStr>(&self, name: &str) -> Option<N> {
+        self.list(name).find_map(|entry| entry.strip_prefix("gres/gpu=")?.parse().ok())
+    }
     pub fn list(&self, name: &str) -> impl Iterator<Item = &str> {
         self.get(name).split(',').filter(|item| !item.is_empty())
     }
@@ -57,23 +58,31 @@ pub fn records(text: &str, first: &str) -> Vec<Record> {
     records
 }
 
-/// The GPUs in a list such as `gpu:a100:4(S:0-1),gpu:2,mps:200`.
-pub(super) fn gpus(gres: &str, out: &Description) -> Result<Vec<Devices>, Problem> {
+/// The model and count of each GPU entry in a list such as `gpu:a100:4(S:0-1),gpu:2,mps:200`.
+fn gres_gpus(gres: &str) -> impl Iterator<Item = Result<(Option<String>, String), String>> {
     let bare: String = gres.split(['(', ')']).step_by(2).collect();
-    let mut gpus = Vec::new();
-    for entry in bare.split(',') {
+    let read = |entry: &str| {
         let words: Vec<&str> =
             entry.trim().split(':').filter(|word| *word != "no_consume").collect();
         let is_number = |word: &str| word.bytes().all(|byte| byte.is_ascii_digit());
         let (model, count) = match words[..] {
-            [name, ..] if !name.eq_ignore_ascii_case("gpu") => continue,
+            [name, ..] if !name.eq_ignore_ascii_case("gpu") => return None,
             [_] => (None, "1"),
             [_, count] if is_number(count) => (None, count),
             [_, model] => (Some(model), "1"),
             [_, model, count] => (Some(model), count),
-            _ => return Err(out.problem(format!("the Gres {entry:?} is not gpu[:TYPE][:COUNT]"))),
+            _ => return Some(Err(format!("the Gres {entry:?} is not gpu[:TYPE][:COUNT]"))),
         };
-        gpus.push(Devices::of(whole("the count of GPUs", count, out)?, model));
+        Some(Ok((model.map(Into::into), count.into())))
+    };
+    bare.split(',').filter_map(read).collect::<Vec<_>>().into_iter()
+}
+
+pub(super) fn gpus(gres: &str, out: &Description) -> Result<Vec<Devices>, Problem> {
+    let mut gpus = Vec::new();
+    for entry in gres_gpus(gres) {
+        let (model, count) = entry.map_err(|cause| out.problem(cause))?;
+        gpus.push(Devices::of(whole("the count of GPUs", &count, out)?, model.as_deref()));
     }
     gpus.retain(|devices| devices.count > 0);
     Ok(gpus)
@@ -99,8 +108,7 @@ fn node(record: &Record, out: &mut Description) -> Result<Node, Problem> {
     };
     let mut gpus = gpus(record.get("Gres"), out)?;
     if gpus.is_empty() {
-        let counted =
-            record.list("CfgTRES").find_map(|entry| entry.strip_prefix("gres/gpu=")?.parse().ok());
+        let counted = record.tracked_gpus("CfgTRES");
         gpus.extend(counted.filter(|count| *count > 0).map(|count| Devices::of(count, None)));
     }
     let features = ["AvailableFeatures", "Features"].into_iter().flat_map(|name| record.list(name));

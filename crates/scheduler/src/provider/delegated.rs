@@ -144,18 +144,13 @@ impl Delegated {
             .insert(order, Entry { ticket, wants, from, pilots, told: None, bytes, expires });
     }
 
-    fn lift(&mut self, order: Order) -> Option<Entry> {
-        let entry = self.entries.remove(&order)?;
+    fn remove(&mut self, order: Order, turn: &mut Turn) {
+        let Some(entry) = self.entries.remove(&order) else { return };
         self.places.remove(&entry.ticket.id);
         self.budget.remove(&entry.ticket, entry.bytes);
         entry.pilots.iter().for_each(|pilot| _ = self.pilots.remove(pilot));
-        Some(entry)
+        turn.forget(Key::Ticket(entry.ticket.id));
     }
-
-    fn remove(&mut self, order: Order, turn: &mut Turn) {
-        self.lift(order).into_iter().for_each(|entry| turn.forget(Key::Ticket(entry.ticket.id)));
-    }
-
     /// Judges every ticket anew. Pilots keep their places in the batch system, and what is known of them.
     pub fn refile(&mut self, restored: Vec<Filed>, machines: &mut Machines, turn: &mut Turn) {
         let old =

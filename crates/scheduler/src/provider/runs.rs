@@ -168,9 +168,7 @@ impl Runs {
 
     /// Stops the attempts of the users whom the site has banned.
     pub fn evict(&mut self, machines: &mut Machines, turn: &mut Turn) {
-        let is_banned = |run: &&mut Run| {
-            machines.inventory.policy.banned.iter().any(|banned| banned.covers(&run.ask.user))
-        };
+        let is_banned = |run: &&mut Run| machines.inventory.policy.ban_on(&run.ask.user).is_some();
         let live = self
             .entries
             .values_mut()

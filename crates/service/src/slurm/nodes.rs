@@ -32,10 +32,6 @@ pub struct Node {
 
 pub type Nodes = BTreeMap<SmolStr, Node>;
 
-fn gpus(record: &scontrol::Record, field: &str) -> Option<u32> {
-    record.list(field).find_map(|entry| entry.strip_prefix("gres/gpu=")?.parse().ok())
-}
-
 impl Cluster {
     /// All of Slurm's, published or not. `None` until Slurm has answered.
     pub(super) fn nodes(&self) -> Option<Arc<Nodes>> {
@@ -74,7 +70,9 @@ impl Peer {
                     cores: record.get("CPUAlloc").parse().unwrap_or(0),
                     memory: record.get("AllocMem").parse().ok().map(|mib: u64| mib << 20),
                     gpus: u128::MAX
-                        .checked_shr(128 - gpus(&record, "AllocTRES").unwrap_or(0).min(128))
+                        .checked_shr(
+                            128 - record.tracked_gpus("AllocTRES").unwrap_or(0_u32).min(128),
+                        )
                         .unwrap_or(0),
                 });
             }
