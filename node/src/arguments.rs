@@ -46,6 +46,12 @@ pub enum Command {
     Join {
         /// What `gridlore invite` printed, or `-` to read it from standard input
         token: String,
+        /// Join as a laptop does: offer no machine, and hold nothing for others
+        #[arg(long)]
+        client: bool,
+        /// The member that keeps the jobs that are submitted here
+        #[arg(long, value_name = "SITE")]
+        home: Option<SiteName>,
         #[command(flatten)]
         options: NewSite,
     },
@@ -96,6 +102,20 @@ pub enum Command {
         #[arg(required = true)]
         machines: Vec<String>,
     },
+    /// Start no more guests' jobs here, or with --now take the machine back from them
+    Pause {
+        /// Also stop those that are running. They queue again elsewhere
+        #[arg(long)]
+        now: bool,
+        /// End the pause by itself after this long [default: at `resume`]
+        #[arg(long = "for", value_parser = parse_duration, value_name = "TIME")]
+        lasting: Option<Duration>,
+        /// How long they have between SIGTERM and SIGKILL [default: 30s]
+        #[arg(long, requires = "now", value_parser = parse_duration, value_name = "TIME")]
+        grace: Option<Duration>,
+    },
+    /// End a pause
+    Resume,
     /// Leave the federation, for good
     Leave {
         /// This site's name, to confirm
@@ -142,7 +162,7 @@ pub enum Command {
     Submit(Job),
     /// Show each site's use and queue
     Sites,
-    /// List jobs that were submitted here
+    /// List the jobs that were submitted here, wherever their homes are
     Jobs {
         /// List all that have ended, and not only the last 20
         #[arg(long)]
@@ -161,6 +181,26 @@ pub enum Command {
     },
     /// Bring the outputs of a job that has ended into this folder
     Fetch { id: String },
+    /// Copy a file or a folder out of a job: as it is now, or else from its outputs or its checkpoint
+    #[command(after_help = "Example:\n  gridlore cp lyon-12:runs/loss.csv .")]
+    Cp {
+        #[arg(value_name = "ID:PATH", value_parser = job::source)]
+        source: (String, String),
+        /// A folder to put it in, or a new name
+        #[arg(default_value = ".")]
+        target: PathBuf,
+        #[arg(long, default_value_t = 0, value_name = "N")]
+        rank: u32,
+    },
+    /// Run a command in the sandbox of a running job, and exit with its status
+    #[command(after_help = "Example:\n  gridlore exec lyon-12 -- nvidia-smi")]
+    Exec {
+        id: String,
+        #[arg(long, default_value_t = 0, value_name = "N")]
+        rank: u32,
+        #[arg(last = true, required = true)]
+        command: Vec<String>,
+    },
     /// Stop a job, or take it out of the queue
     Cancel { id: String },
     /// Run a federation on this host

@@ -112,6 +112,10 @@ impl Console {
         }
     }
 
+    pub fn gaps(&self, gaps: &[String]) -> Exit {
+        self.coverage(&Coverage { absent: Vec::new(), gaps: gaps.into() })
+    }
+
     /// Says what an answer lacks, and returns its exit status.
     pub fn coverage(&self, coverage: &Coverage) -> Exit {
         if !self.json && !coverage.absent.is_empty() {
@@ -131,7 +135,7 @@ impl Console {
         match error.kind {
             ErrorKind::BadInput => Exit::BAD_INPUT,
             ErrorKind::Incomplete => Exit::INCOMPLETE,
-            ErrorKind::PeerDown | ErrorKind::Failed => Exit::FAILURE,
+            ErrorKind::PeerDown | ErrorKind::Unreachable | ErrorKind::Failed => Exit::FAILURE,
         }
     }
 }

@@ -12,7 +12,7 @@ use commands::{
     trace,
 };
 use console::{Console, Exit};
-use gridlore_service::{Context, Folder, Result};
+use gridlore_service::{Context, Folder, Result, api::Pause};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
@@ -32,7 +32,9 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Demo => demo::run(console),
         Command::Init { name, options } => site::init(console, &folder()?, name, &options),
         Command::Invite { name, expires } => site::invite(console, &folder()?, name, expires),
-        Command::Join { token, options } => site::join(console, &folder()?, &token, &options),
+        Command::Join { token, client, home, options } => {
+            site::join(console, &folder()?, &token, (client, home), &options)
+        }
         Command::Node => site::node(console, &folder()?),
         Command::Info => site::info(console, &folder()?),
         Command::Doctor => Ok(site::doctor(console, &folder()?)),
@@ -48,6 +50,14 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Unban { who } => autonomy::ban(console, &folder()?, who, false),
         Command::Drain { machines } => autonomy::drain(console, &folder()?, machines, true),
         Command::Undrain { machines } => autonomy::drain(console, &folder()?, machines, false),
+        Command::Pause { now, lasting, grace } => {
+            autonomy::pause(console, &folder()?, Pause::Begin { lasting, is_now: now, grace })
+        }
+        Command::Resume => autonomy::pause(console, &folder()?, Pause::End),
+        Command::Cp { source: (id, path), target, rank } => {
+            files::copy(console, &folder()?, (&id, rank), &path, &target)
+        }
+        Command::Exec { id, rank, command } => jobs::exec(console, &folder()?, id, rank, command),
         Command::Leave { name } => autonomy::leave(console, &folder()?, &name),
         Command::Fetch { id } => files::fetch(console, &folder()?, &id),
         Command::Pilot { folder, patience } => gridlore_service::slurm::serve(folder, patience)

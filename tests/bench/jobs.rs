@@ -112,6 +112,8 @@ pub fn queue() {
             );
             client
                 .call(Submit {
+                    home: None,
+                    no_restart: false,
                     machines,
                     throttle: None,
                     resources,

@@ -2,12 +2,15 @@
 
 mod autonomy;
 mod discovery;
+mod environment;
 mod federation;
 mod files;
 mod grid5000;
 mod jobs;
 mod knowledge;
+mod laptop;
 mod namespaces;
+mod owner;
 mod sandbox;
 mod scripts;
 mod slurm;

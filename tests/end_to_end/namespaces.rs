@@ -71,6 +71,18 @@ impl Hosts {
         self.on("router", script);
     }
 
+    /// A web server, for as long as the result is kept.
+    pub fn serve(&self, host: &str, port: &str, pages: &std::path::Path) -> Server {
+        let host = format!("{}-{host}", self.prefix);
+        Server(
+            Command::new("ip")
+                .args(["netns", "exec", &host, "busybox", "httpd", "-f", "-p", port, "-h"])
+                .arg(pages)
+                .spawn()
+                .unwrap(),
+        )
+    }
+
     fn resolve(&mut self, names: &str) {
         self.names = write(&self.root.path().join("hosts"), &format!("{names}\n"));
     }
@@ -89,6 +101,14 @@ impl Hosts {
         Site { program, ..Site::at(self.root.path().join(host.to_string())) }
     }
 }
+pub struct Server(std::process::Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
 impl Drop for Hosts {
     fn drop(&mut self) {
         for host in (0..self.count).map(|host| host.to_string()).chain(["router".into()]) {
@@ -125,13 +145,15 @@ fn two_sites_set_up_as_the_readme_says_find_each_other_and_run_a_job() {
 
 impl Hosts {
     /// A site on each host, with a short lease. Host 0 founds, and the sites are `s0`, `s1` and so on.
-    fn federate(&self, options: impl Fn(usize) -> Vec<&'static str>) -> (Vec<Site>, Vec<Node>) {
+    pub fn federate(&self, options: impl Fn(usize) -> Vec<&'static str>) -> (Vec<Site>, Vec<Node>) {
         let sites: Vec<Site> = (0..self.count).map(|host| self.site(host)).collect();
         let start = |(host, site): (usize, &Site)| {
-            write(
-                &site.folder.join("site.toml"),
-                "[jobs]\nguests = ['*']\n[discovery]\nlease = '4s'\n",
+            let file = site.folder.join("site.toml");
+            let (own, usual) = (
+                std::fs::read_to_string(&file).unwrap_or_default(),
+                "jobs.guests = ['*']\ndiscovery.lease = '4s'",
             );
+            write(&file, &gridlore_service::settings::merged(&own, usual).unwrap());
             let made = if host == 0 {
                 ["init".into(), "s0".into()]
             } else {

@@ -181,7 +181,14 @@ impl Site {
         eventually(&format!("{id} is {state}"), || self.status(id)["state"] == state);
     }
 
+    /// The other tests load this host, so its peer heeds no outside use unless its settings say what to watch.
     pub fn start(&self) -> Node {
+        let file = self.folder.join("site.toml");
+        if let Some(text) = fs::read_to_string(&file).ok().filter(|text| !text.contains("watch ="))
+        {
+            fs::write(file, gridlore_service::settings::merged(&text, "owner.watch = []").unwrap())
+                .unwrap();
+        }
         let node = Node {
             child: self.command(&["node"]).stdin(Stdio::null()).spawn().unwrap(),
             site: self.clone(),

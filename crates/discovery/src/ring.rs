@@ -19,6 +19,8 @@ pub struct Peer {
     pub dialable: bool,
     /// Whether it has been gone for so long that nobody counts on it.
     pub dormant: bool,
+    /// Whether it is not even missed.
+    pub is_client: bool,
 }
 
 impl Peer {
@@ -167,6 +169,7 @@ mod tests {
                 position: key(&[&(index / 2 * 2 + index % 3).to_be_bytes()]),
                 generation: 1,
                 dialable: true,
+                is_client: false,
                 dormant: false,
             };
             let ring = Ring::new((0..size).map(peer));

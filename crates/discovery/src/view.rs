@@ -114,6 +114,7 @@ impl<R: Routing> Discovery<R> {
                     Some(record) if record.value.offering && live.contains(site) => {
                         view.live.push(record.clone())
                     }
+                    _ if ring.get(site).is_some_and(|peer| peer.is_client) => {}
                     record => {
                         let has_left = record.is_some_and(|record| !record.value.offering);
                         let is_expected = ring.get(site).is_some_and(Peer::holds);

@@ -193,6 +193,7 @@ impl Attempts {
     pub fn clear(&self, attempt: &Attempt) -> io::Result<()> {
         remove(&self.inputs(attempt))?;
         let folder = self.folder(attempt);
+        working_folders(&folder).try_for_each(|work| remove_tmp(work.parent().unwrap_or(&work)))?;
         let outputs: Vec<String> = match fs::read(folder.join(KEEP)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 return remove(&folder.join(SCRATCH));
@@ -200,7 +201,6 @@ impl Attempts {
             listed => codec::decode(ENDING_FORMAT, &listed?)?,
         };
         for work in working_folders(&folder) {
-            remove(&work.with_file_name("tmp"))?;
             fs::set_permissions(&work, fs::Permissions::from_mode(0o700))?;
             for entry in fs::read_dir(work)?.flatten() {
                 match outputs
@@ -243,7 +243,19 @@ impl Attempts {
 
 /// That of the rank which comes at `position` among those at this site.
 pub fn working_folder(attempt_folder: &Path, position: usize) -> PathBuf {
-    attempt_folder.join(SCRATCH).join(position.to_string()).join("work")
+    rank_folder(attempt_folder, position).join("work")
+}
+
+/// It has the rank's working folder, and files about the rank that the job cannot see.
+pub fn rank_folder(attempt_folder: &Path, position: usize) -> PathBuf {
+    attempt_folder.join(SCRATCH).join(position.to_string())
+}
+
+/// Removes a rank's `/tmp`, which may be on the machine's scratch space.
+pub(crate) fn remove_tmp(rank_folder: &Path) -> io::Result<()> {
+    let tmp = rank_folder.join("tmp");
+    fs::read_link(&tmp).map_or(Ok(()), |elsewhere| remove(&elsewhere))?;
+    remove(&tmp)
 }
 /// Those that are there, in order.
 pub fn working_folders(attempt_folder: &Path) -> impl Iterator<Item = PathBuf> {
@@ -259,7 +271,7 @@ fn note_outputs(folder: &Path, work: &Work) -> io::Result<()> {
     }
 }
 
-pub(crate) fn disk_use(folder: &Path) -> u64 {
+pub fn disk_use(folder: &Path) -> u64 {
     let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
     entries.filter_map(|entry| entry.metadata().ok()).map(|about| about.blocks() * 512).sum()
 }

@@ -1,6 +1,6 @@
 //! Holds a job to its cores with a cgroup's CPU quota, where the supervisor may make cgroups.
 
-use crate::memory::Processes;
+use crate::processes::Processes;
 use std::{fs, io, path::PathBuf};
 
 /// In microseconds. It is the kernel's default.

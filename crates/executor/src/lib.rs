@@ -6,17 +6,25 @@
 
 mod attempts;
 mod cores;
-mod memory;
+pub mod gateway;
 mod output;
 pub mod pid_lock;
 pub mod pilot;
+mod processes;
 mod running;
 mod sandbox;
 mod supervisor;
+mod usage;
+pub mod visit;
+pub mod writers;
 
-pub use attempts::{Attempts, boot_id, remove, working_folder, working_folders};
-pub use sandbox::NOBODY;
+pub use attempts::{
+    Attempts, boot_id, disk_use, rank_folder, remove, working_folder, working_folders,
+};
+pub use processes::Processes;
+pub use sandbox::{NOBODY, WORK};
 pub use supervisor::supervise;
+pub use usage::usage;
 
 use gridlore_model::job::{Attempt, Ending};
 use rustix::fs::{Mode, OFlags};
@@ -42,12 +50,33 @@ pub struct Rank {
     pub name: Option<String>,
     /// Whether it only holds its machine, as the further nodes of a batch script do.
     pub is_idle: bool,
+    /// Among all the ranks of its job.
+    pub number: u32,
     pub cores: u32,
     /// Laid over the attempt's.
     pub environment: Vec<(String, String)>,
     pub memory: Option<u64>,
     /// Files under `/dev` that it may use besides the harmless ones.
     pub devices: Vec<PathBuf>,
+    pub mounts: Vec<Mount>,
+    /// Where to keep its `/tmp`, if not beside its working folder.
+    pub scratch: Option<PathBuf>,
+}
+
+/// A folder or a file of the host that a job is shown at `target`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mount {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub is_writable: bool,
+}
+
+/// The network of a job that does not share the host's.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Isolation {
+    pub reach: gateway::Reach,
+    /// If its ranks are to reach each other, the name of each one's machine.
+    pub ranks: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -61,12 +90,12 @@ pub struct Work {
     pub tasks: Option<Range<u32>>,
     /// For each task.
     pub limit: Duration,
-    /// Whether its time has passed, so that if it has not begun it is given back.
-    pub is_late: bool,
+    /// Whether it is given back, if it has not begun.
+    pub is_given_back: bool,
     /// Whether it may run without a sandbox on a host that can make none.
     pub trusted: bool,
-    /// Whether it shares the host's network. Otherwise it has only a loopback of its own.
-    pub network: bool,
+    /// `None` if it shares the host's network.
+    pub isolation: Option<Isolation>,
     /// Folders that it may read and write, at their own paths.
     pub shares: Vec<PathBuf>,
     pub extras: Extras,
@@ -86,6 +115,7 @@ pub struct Extras {
     pub has_inputs: bool,
     /// These paths stay in its working folders until they have been taken.
     pub outputs: Vec<String>,
+    pub checkpoint: Option<String>,
     /// Why it cannot start.
     pub failure: Option<String>,
 }
@@ -94,7 +124,7 @@ impl Work {
     /// How it ends without being run, if it does.
     fn verdict(&self, confinement: &Result<(), String>) -> Option<Vec<Ending>> {
         match (&self.extras.failure, confinement) {
-            _ if self.is_late => Some(Vec::new()),
+            _ if self.is_given_back => Some(Vec::new()),
             (Some(cause), _) => Some(vec![Ending::NotStarted { code: 125, cause: cause.clone() }]),
             (_, Err(cause)) if !self.trusted => {
                 Some(vec![sandbox::not_made(&io::Error::other(cause.clone()))])
@@ -115,7 +145,7 @@ impl Work {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     Start(Box<Work>),
-    Stop { attempt: Attempt, tasks: u32 },
+    Stop { attempt: Attempt, tasks: u32, grace: Duration },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

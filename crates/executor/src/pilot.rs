@@ -5,12 +5,16 @@
 
 use crate::{
     FORMAT, Rank, Work,
-    memory::Processes,
+    attempts::{rank_folder, remove_tmp},
     output::Log,
+    processes::Processes,
     running::{Place, Running},
     sandbox,
 };
-use gridlore_model::{codec, job::Ending};
+use gridlore_model::{
+    codec,
+    job::{Ending, GRACE},
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{
@@ -94,8 +98,8 @@ impl Spool {
         fs::write(self.0.join(PROMISE), "")
     }
 
-    pub fn stop(&self) -> io::Result<()> {
-        fs::write(self.0.join(STOP), "")
+    pub fn stop(&self, grace: Duration) -> io::Result<()> {
+        self.put(STOP, "peer", &grace)
     }
 
     /// Of a pilot that is gone, how its attempt ended. There is no ending if it never began.
@@ -177,6 +181,8 @@ impl Spool {
         loop {
             running.attend(&mut buffer);
             let Some((child, _)) = running.ranks.first() else {
+                // Scratch space is the node's own, where the peer cannot clear it.
+                let _ = remove_tmp(&rank_folder(&self.0, first));
                 return Ok(running.done.pop().map(|(ending, _)| ending));
             };
             let pipes = child.pipes.iter().flatten().map(AsFd::as_fd);
@@ -188,7 +194,7 @@ impl Spool {
             let now = Instant::now();
             if look_at <= now {
                 if self.state().is_ok_and(|state| state.is_stopped) {
-                    running.stop(Ending::Cancelled);
+                    running.stop_within(Ending::Cancelled, self.get(STOP).unwrap_or(GRACE));
                 }
                 running.enforce_limits(now, Some(&Processes::read()));
                 look_at = now + LOOK.max(now.elapsed() * 20);

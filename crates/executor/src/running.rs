@@ -4,8 +4,9 @@ use crate::{
     Rank, Work,
     attempts::{Done, Progress},
     cores::{Cgroups, Quota},
-    memory::Processes,
+    gateway::Gateway,
     output::Log,
+    processes::Processes,
     sandbox::{self, Child, SCRATCH, Setting, Status},
 };
 use gridlore_model::job::{Attempt, BATCH_WINDOW, Ending, GRACE};
@@ -47,6 +48,8 @@ pub struct Running {
     confined: bool,
     pub quotas: Vec<Quota>,
     has_lasted: bool,
+    /// Whether its inits are to do the killing, the first time.
+    has_checkpoint: bool,
 }
 
 impl Running {
@@ -67,6 +70,7 @@ impl Running {
             progress,
             quotas: Vec::new(),
             has_lasted: false,
+            has_checkpoint: work.extras.checkpoint.is_some(),
             limit: work.limit,
             deadline: now + work.limit,
             stopped: None,
@@ -87,8 +91,12 @@ impl Running {
     }
 
     pub fn stop(&mut self, why: Ending) {
+        self.stop_within(why, GRACE);
+    }
+
+    pub fn stop_within(&mut self, why: Ending, grace: Duration) {
         if self.stopped.is_none() {
-            (self.stopped, self.deadline) = (Some(why), Instant::now() + GRACE);
+            (self.stopped, self.deadline) = (Some(why), Instant::now() + grace);
             self.ranks.iter().for_each(|(child, _)| child.terminate());
         }
     }
@@ -103,11 +111,6 @@ impl Running {
     }
     pub fn next_deadline(&self) -> Instant {
         self.window.map_or(self.deadline, |window| window.min(self.deadline))
-    }
-
-    /// Whether it has a limit that needs a look at its processes.
-    pub fn is_watched(&self) -> bool {
-        self.ranks.iter().any(|(_, rank)| rank.memory.is_some() || rank.cores > 0)
     }
 
     fn finish_task(&mut self, ending: Ending) {
@@ -170,7 +173,7 @@ impl Running {
 
     fn dismiss(&mut self, index: usize, is_reaped: bool) {
         let (mut child, _) = self.ranks.swap_remove(index);
-        (child.line, child.pipes) = Default::default();
+        (child.line, child.pipes, child.gateway) = Default::default();
         self.leaving.extend((!is_reaped).then_some(child));
     }
 
@@ -199,7 +202,17 @@ impl Running {
             self.stopped.get_or_insert(Ending::OutOfMemory(limit));
             self.deadline = now;
         }
-        if self.deadline <= now && self.stopped.is_some() {
+        for ((child, _), processes) in self.ranks.iter_mut().zip(processes.into_iter().cycle()) {
+            child.meter.note(now, processes, child.pid.as_raw_nonzero().get(), &child.folder);
+            child.gateway.iter_mut().for_each(Gateway::look);
+        }
+        if self.deadline <= now
+            && self.stopped.is_some()
+            && std::mem::take(&mut self.has_checkpoint)
+        {
+            self.ranks.iter().for_each(|(child, _)| child.have_killed());
+            self.deadline = now + INSIST * 8;
+        } else if self.deadline <= now && self.stopped.is_some() {
             self.ranks.iter().for_each(|(child, _)| sandbox::kill(child.pid, self.confined));
             self.deadline = now + INSIST;
         } else if self.deadline <= now {

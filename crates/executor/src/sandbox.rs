@@ -10,8 +10,12 @@
 mod command;
 mod filesystem;
 mod init;
+mod network;
+mod shepherd;
 
-use crate::{Rank, Work};
+pub use filesystem::WORK;
+
+use crate::{Rank, Work, gateway::Gateway, usage::Meter};
 use gridlore_model::{
     codec,
     job::{Attempt, Ending, JobId},
@@ -23,7 +27,8 @@ use std::{
     io::{self, Read, Write},
     os::{
         fd::{AsRawFd, FromRawFd, OwnedFd},
-        unix::net::UnixStream,
+        unix::fs::DirBuilderExt,
+        unix::net::{UnixDatagram, UnixStream},
     },
     path::{Path, PathBuf},
 };
@@ -51,13 +56,16 @@ pub struct Child {
     /// `None` once the init has closed it.
     pub line: Option<UnixStream>,
     heard: Vec<u8>,
+    pub folder: PathBuf,
+    pub meter: Meter,
+    pub(crate) gateway: Option<Gateway>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Setting<'a> {
     pub work: &'a Work,
     pub rank: &'a Rank,
-    /// Folders that it must not see, even if they lie in one that it does.
+    /// Folders that it must not see, even if they lie in one that it does. The site's is the first.
     pub hidden: &'a [PathBuf],
     /// For this rank alone.
     pub scratch: &'a Path,
@@ -90,6 +98,41 @@ fn fork(namespaces: libc::c_int, child: impl FnOnce()) -> io::Result<Pid> {
     Pid::from_raw(pid.max(0) as i32).ok_or_else(io::Error::last_os_error)
 }
 
+/// Closes every descriptor from `first` on.
+///
+/// # Safety
+///
+/// Nothing that owns one of them may be used or dropped afterwards.
+unsafe fn close_from(first: i32, except: &[i32]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // That call is missing before Linux 5.9.
+        if !except.is_empty() || libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) != 0 {
+            let open = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+            let open: Vec<i32> =
+                open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+            open.into_iter()
+                .filter(|descriptor| *descriptor >= first && !except.contains(descriptor))
+                .for_each(|descriptor| _ = libc::close(descriptor));
+        }
+    }
+}
+
+/// Forks a process that has only the `kept` descriptors, may start threads, and dies with this one.
+pub fn fork_helper(kept: &[i32], helper: impl FnOnce()) -> io::Result<Pid> {
+    // SAFETY: the process has no other thread. The child uses only what is kept, and never returns into the caller.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            close_from(3, kept);
+            let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(helper));
+            libc::_exit(0)
+        }
+        Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)
+    }
+}
+
 fn block(signals: &[libc::c_int]) -> libc::sigset_t {
     // SAFETY: `sigemptyset` initialises the set before anything reads it.
     unsafe {
@@ -106,6 +149,16 @@ fn block(signals: &[libc::c_int]) -> libc::sigset_t {
 pub fn spawn(setting: &Setting) -> io::Result<Child> {
     let is_root = process::geteuid().is_root();
     let (pipes, (line, their_line)) = ([io::pipe()?, io::pipe()?], UnixStream::pair()?);
+    if let Some(elsewhere) = &setting.rank.scratch {
+        fs::create_dir_all(setting.scratch)?;
+        fs::DirBuilder::new()
+            .mode(0o700)
+            .create(elsewhere)
+            .map_err(|error| io::Error::other(format!("{}: {error}", elsewhere.display())))?;
+        std::os::unix::fs::symlink(elsewhere, setting.scratch.join("tmp"))?;
+    }
+    let is_isolated = setting.confined && setting.work.isolation.is_some();
+    let (hatch, their_hatch) = is_isolated.then(UnixDatagram::pair).transpose()?.unzip();
     for folder in ["work", "tmp"].map(|name| setting.scratch.join(name)) {
         fs::create_dir_all(&folder)?;
         if is_root && setting.confined {
@@ -121,7 +174,7 @@ pub fn spawn(setting: &Setting) -> io::Result<Child> {
     }
     line.set_nonblocking(true)?;
     let mut namespaces = libc::CLONE_NEWPID | libc::CLONE_NEWNS | libc::CLONE_NEWIPC;
-    namespaces |= if setting.work.network { 0 } else { libc::CLONE_NEWNET };
+    namespaces |= if is_isolated { libc::CLONE_NEWNET } else { 0 };
     namespaces |= if is_root { 0 } else { libc::CLONE_NEWUSER };
     let user = (process::geteuid(), process::getegid());
 
@@ -131,27 +184,23 @@ pub fn spawn(setting: &Setting) -> io::Result<Child> {
     let pid = fork(if setting.confined { namespaces } else { 0 }, || {
         // SAFETY: `dup2` and `close_range` only rearrange this process's descriptors, and nothing
         // that owns one of those is used or dropped afterwards.
-        let mut line = unsafe {
+        let (mut line, hatch) = unsafe {
             libc::dup2(out.as_raw_fd(), 1);
             libc::dup2(err.as_raw_fd(), 2);
+            // In this order, since the hatch was made later and so has the higher number.
             libc::dup2(their_line.as_raw_fd(), 3);
             libc::fcntl(3, libc::F_SETFD, libc::FD_CLOEXEC);
-            if libc::syscall(libc::SYS_close_range, 4, u32::MAX, 0) != 0 {
-                // Before Linux 5.9.
-                let open = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-                let open: Vec<i32> =
-                    open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-                open.into_iter()
-                    .filter(|descriptor| *descriptor > 3)
-                    .for_each(|descriptor| _ = libc::close(descriptor));
-            }
-            File::from_raw_fd(3)
+            let hatch = their_hatch
+                .as_ref()
+                .map(|hatch| OwnedFd::from_raw_fd(libc::dup2(hatch.as_raw_fd(), 4)));
+            close_from(4 + i32::from(is_isolated), &[]);
+            (File::from_raw_fd(3), hatch)
         };
         let mut report = |status: Status| {
             let is_told = line.write_all(&codec::frame(STATUS_FORMAT, &status)).is_ok();
             is_told && status.has_next && line.read_exact(&mut [0]).is_ok()
         };
-        if let Err(error) = init::run(setting, user, &signals, &mut report) {
+        if let Err(error) = init::run(setting, user, hatch, &signals, &mut report) {
             report(Status { ending: not_made(&error), has_next: false });
         }
     });
@@ -160,7 +209,16 @@ pub fn spawn(setting: &Setting) -> io::Result<Child> {
     let (pid, pipes) =
         (pid?, [stdout, stderr].map(|reader| Some(File::from(OwnedFd::from(reader)))));
     match process::pidfd_open(pid, process::PidfdFlags::empty()) {
-        Ok(exited) => Ok(Child { pid, exited, pipes, line: Some(line), heard: Vec::new() }),
+        Ok(exited) => Ok(Child {
+            pid,
+            exited,
+            pipes,
+            line: Some(line),
+            heard: Vec::new(),
+            folder: setting.scratch.into(),
+            meter: Meter::new(std::time::Instant::now()),
+            gateway: hatch.map(|hatch| Gateway::new(hatch, setting)),
+        }),
         Err(error) => {
             kill(pid, setting.confined);
             let _ = process::waitpid(Some(pid), WaitOptions::empty());
@@ -172,7 +230,7 @@ pub fn spawn(setting: &Setting) -> io::Result<Child> {
 /// Makes a sandbox with nothing to run in it, to learn whether this host can.
 pub fn trial(scratch: &Path, hidden: &[PathBuf]) -> Result<(), String> {
     let job = JobId { home: "trial".parse().map_err(|_| "it has no name")?, number: 0 };
-    let (command, environment, ranks, tasks, limit, is_late, trusted, network, shares, extras) =
+    let (command, environment, ranks, tasks, limit, is_given_back, trusted, shares, extras) =
         Default::default();
     let attempt = Attempt { job, number: 0 };
     let work = &Work {
@@ -182,9 +240,9 @@ pub fn trial(scratch: &Path, hidden: &[PathBuf]) -> Result<(), String> {
         ranks,
         tasks,
         limit,
-        is_late,
+        is_given_back,
         trusted,
-        network,
+        isolation: Some(Default::default()),
         shares,
         extras,
     };
@@ -207,6 +265,11 @@ impl Child {
     /// Sends SIGTERM to every process of the job.
     pub fn terminate(&self) {
         let _ = process::kill_process(self.pid, Signal::TERM);
+    }
+
+    /// Has the init kill the job's processes, so that it can note what they were writing.
+    pub fn have_killed(&self) {
+        let _ = process::kill_process(self.pid, Signal::USR1);
     }
 
     /// What the init has said since it was last asked.

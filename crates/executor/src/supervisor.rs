@@ -4,8 +4,8 @@ use crate::{
     Attempts, FORMAT, MAX_MESSAGE_BYTES, Order, Report, SOCKET, Work,
     attempts::{Done, disk_use},
     cores::{Cgroups, Quota},
-    memory::Processes,
     output::Log,
+    processes::Processes,
     running::{Place, Running},
     sandbox::{self, Child},
     with_socket_path,
@@ -150,8 +150,7 @@ impl Supervisor {
         ready: &mut Vec<epoll::Event>,
         waiting_until: Option<Instant>,
     ) -> io::Result<()> {
-        let memory_check =
-            self.running.values().any(Running::is_watched).then_some(self.next_memory_check);
+        let memory_check = (!self.running.is_empty()).then_some(self.next_memory_check);
         let next = self
             .running
             .values()
@@ -207,7 +206,7 @@ impl Supervisor {
         for order in orders.unwrap_or_default() {
             match order {
                 Order::Start(work) => self.start(&work),
-                Order::Stop { attempt, tasks } => self.stop(&attempt, tasks as usize),
+                Order::Stop { attempt, tasks, grace } => self.stop(&attempt, tasks as usize, grace),
             }
         }
     }
@@ -276,11 +275,11 @@ impl Supervisor {
         }
     }
 
-    fn stop(&mut self, attempt: &Attempt, tasks: usize) {
+    fn stop(&mut self, attempt: &Attempt, tasks: usize, grace: Duration) {
         if let Some(running) =
             self.numbers.get(attempt).and_then(|number| self.running.get_mut(number))
         {
-            running.stop(Ending::Cancelled);
+            running.stop_within(Ending::Cancelled, grace);
         } else if self.claim(attempt, tasks) {
             self.end(attempt, Vec::new());
         }
@@ -337,8 +336,7 @@ impl Supervisor {
 
     fn enforce_limits(&mut self) {
         let now = Instant::now();
-        let is_watched =
-            self.next_memory_check <= now && self.running.values().any(Running::is_watched);
+        let is_watched = self.next_memory_check <= now && !self.running.is_empty();
         let (processes, mut closed) = (is_watched.then(Processes::read), Vec::new());
         for running in self.running.values_mut() {
             if let (Some(cgroups), Some(processes)) = (&self.cgroups, &processes) {

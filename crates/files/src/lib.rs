@@ -7,11 +7,13 @@
 mod direct;
 mod manifest;
 mod pack;
+mod snapshot;
 mod store;
 mod unpack;
 
 pub use manifest::{Entry, Kind, Manifest, merge, relative};
-pub use pack::{Origin, pack, size};
+pub use pack::{Ignored, Origin, pack, size};
+pub use snapshot::{Copied, Survey};
 pub use store::{RESERVE_BYTES, Store, free_bytes, is_full};
 pub use unpack::unpack;
 
@@ -130,7 +132,8 @@ mod tests {
             fs::set_permissions(from.path().join(name), fs::Permissions::from_mode(mode)).unwrap();
         }
         symlink("../.dot", from.path().join("a b/link")).unwrap();
-        let (tree, _, chunks) = packed(from.path(), &["."], Origin::User).unwrap();
+        let (tree, _, chunks) =
+            packed(from.path(), &["."], Origin::User(&Ignored::default())).unwrap();
         unpacked(&tree, &chunks, to.path()).unwrap();
         let mode = |name| fs::metadata(to.path().join(name)).unwrap().permissions().mode() & 0o7777;
         assert_eq!([mode(".dot"), mode("a b/none"), mode("a b/run")], [0o600, 0o644, 0o755]);
@@ -152,15 +155,22 @@ mod tests {
             packed(from.path(), &["out", "door/secret", "door"], Origin::Job).unwrap();
         assert_eq!((tree.bytes, notes.len()), (0, 3), "{notes:?}");
         assert!(
-            packed(from.path(), &["out"], Origin::User).unwrap_err().to_string().contains("out/up")
+            packed(from.path(), &["out"], Origin::User(&Ignored::default()))
+                .unwrap_err()
+                .to_string()
+                .contains("out/up")
         );
         // A user may name a link, and then means what it leads to.
-        assert_eq!(packed(from.path(), &["door"], Origin::User).unwrap().0.bytes, 3);
+        assert_eq!(
+            packed(from.path(), &["door"], Origin::User(&Ignored::default())).unwrap().0.bytes,
+            3
+        );
     }
 
     #[test]
     fn a_manifest_that_would_escape_is_refused() {
-        let entry = |path: &str, kind| Entry { path: path.into(), mode: 0o644, kind };
+        let entry =
+            |path: &str, kind| Entry { path: path.into(), mode: 0o644, kind, modified: None };
         let (file, link) = (
             |path| entry(path, Kind::File(Vec::new())),
             |path, to: &str| entry(path, Kind::Link(to.into())),
@@ -186,7 +196,8 @@ mod tests {
             fs::write(from.path().join(name), format!("new {name}")).unwrap();
             fs::write(to.path().join(name), "old").unwrap();
         }
-        let (tree, _, mut chunks) = packed(from.path(), &["a", "b"], Origin::User).unwrap();
+        let (tree, _, mut chunks) =
+            packed(from.path(), &["a", "b"], Origin::User(&Ignored::default())).unwrap();
         chunks.insert(chunk(b"new b"), b"bad b".into());
         assert!(unpacked(&tree, &chunks, to.path()).unwrap_err().to_string().contains("damaged"));
         assert_eq!(

@@ -29,6 +29,8 @@ pub struct Entry {
     pub path: String,
     pub mode: u32,
     pub kind: Kind,
+    /// Since 1970. Only checkpoints keep it, because jobs look for their newest.
+    pub modified: Option<std::time::Duration>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -94,6 +96,37 @@ impl Manifest {
         self.entries
             .iter()
             .flat_map(|entry| if let Kind::File(chunks) = &entry.kind { &chunks[..] } else { &[] })
+    }
+
+    /// Puts what `other` has at `path` in the place of what this has there, and makes sure that the folder is there.
+    pub fn restore(&mut self, path: &str, other: Option<Self>) -> io::Result<()> {
+        if let Some(other) = other {
+            self.entries.retain(|entry| !entry.is_within(path));
+            self.entries.extend(other.entries.into_iter().filter(|entry| entry.is_within(path)));
+        }
+        if path != "." && self.entries.iter().all(|entry| entry.path != path) {
+            self.entries.push(Entry {
+                path: path.into(),
+                mode: 0o755,
+                kind: Kind::Folder,
+                modified: None,
+            });
+        }
+        self.check()
+    }
+
+    /// Only what is at `path`, under `name`. Links that would then lead out are left out.
+    pub fn moved(self, path: &str, name: &str) -> io::Result<Self> {
+        let moved =
+            self.entries.into_iter().filter(|entry| entry.is_within(path)).filter_map(|entry| {
+                let below =
+                    Path::new(&entry.path).strip_prefix(path).unwrap_or(Path::new(&entry.path));
+                let path = relative(&Path::new(name).join(below)).filter(|path| path != ".")?;
+                (!matches!(&entry.kind, Kind::Link(target) if !stays_inside(&path, target)))
+                    .then_some(Entry { path, ..entry })
+            });
+        let this = Self { entries: moved.collect() };
+        this.check().map(|()| this)
     }
 
     pub(crate) fn check(&self) -> io::Result<()> {

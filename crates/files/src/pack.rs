@@ -9,30 +9,91 @@ use gridlore_model::{
     job::{Chunk, Tree},
 };
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     fs::{self, File},
     io::{self, Read},
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 use walkdir::WalkDir;
 
 const MAX_NOTES: usize = 20;
 
+/// What `.gitignore` files leave out of a whole folder, and git's own files.
+#[derive(Default, PartialEq)]
+pub struct Ignored {
+    /// `None` if nothing is left out.
+    kept: Option<HashSet<PathBuf>>,
+}
+
+impl Ignored {
+    pub fn by_git(root: &Path) -> Self {
+        // The files of the folders above count only within a repository.
+        let is_tracked = root
+            .canonicalize()
+            .is_ok_and(|real| real.ancestors().any(|above| above.join(".git").exists()));
+        let mut walk = ignore::WalkBuilder::new(root);
+        walk.standard_filters(false)
+            .git_ignore(true)
+            .git_exclude(true)
+            .parents(is_tracked)
+            .require_git(is_tracked);
+        let found = walk.filter_entry(|entry| entry.file_name() != ".git").build().flatten();
+        Self { kept: Some(found.map(ignore::DirEntry::into_path).collect()) }
+    }
+
+    /// What the user has named besides the whole folder is never left out.
+    fn keeps(&self, named: &str, path: &Path) -> bool {
+        named != "." || self.kept.as_ref().is_none_or(|kept| kept.contains(path))
+    }
+
+    /// The uppermost of what is left out.
+    pub fn names(&self, root: &Path) -> Vec<PathBuf> {
+        let mut names = Vec::new();
+        let walk = WalkDir::new(root).sort_by_file_name().into_iter().filter_entry(|entry| {
+            let is_kept = self.keeps(".", entry.path());
+            names.extend(
+                entry
+                    .path()
+                    .strip_prefix(root)
+                    .ok()
+                    .filter(|_| !is_kept && entry.file_name() != ".git")
+                    .map(Into::into),
+            );
+            is_kept
+        });
+        walk.for_each(drop);
+        names
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
-pub enum Origin {
+pub enum Origin<'a> {
     /// The user names the paths, so those may be links. Anything that cannot be sent is an error.
-    User,
+    User(&'a Ignored),
     /// A job has left them. No link is followed, and what cannot be
     /// sent is left out with a note.
     Job,
 }
 
-type Sink<'a> = &'a mut dyn FnMut(Chunk, &[u8]) -> io::Result<()>;
+impl Origin<'_> {
+    fn walk(
+        self,
+        root: &Path,
+        named: &str,
+    ) -> impl Iterator<Item = walkdir::Result<walkdir::DirEntry>> {
+        let walk = WalkDir::new(root.join(named))
+            .follow_root_links(!matches!(self, Self::Job))
+            .into_iter();
+        walk.filter_entry(move |entry| !matches!(self, Self::User(ignored) if !ignored.keeps(named, entry.path())))
+    }
+}
+
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Chunk, &[u8]) -> io::Result<()>;
 
 /// About how many bytes [`pack`] will read.
-pub fn size(root: &Path, paths: &[String]) -> u64 {
-    let found = paths.iter().flat_map(|path| WalkDir::new(root.join(path))).flatten();
+pub fn size(root: &Path, paths: &[String], origin: Origin) -> u64 {
+    let found = paths.iter().flat_map(|path| origin.walk(root, path)).flatten();
     found
         .filter_map(|entry| fs::metadata(entry.path()).ok())
         .filter(fs::Metadata::is_file)
@@ -40,7 +101,11 @@ pub fn size(root: &Path, paths: &[String]) -> u64 {
         .sum()
 }
 
-fn cut(mut reader: impl Read, buffer: &mut Vec<u8>, sink: Sink) -> io::Result<Vec<Chunk>> {
+pub(crate) fn cut(
+    mut reader: impl Read,
+    buffer: &mut Vec<u8>,
+    sink: Sink,
+) -> io::Result<Vec<Chunk>> {
     let mut chunks = Vec::new();
     loop {
         buffer.clear();
@@ -53,12 +118,12 @@ fn cut(mut reader: impl Read, buffer: &mut Vec<u8>, sink: Sink) -> io::Result<Ve
 }
 
 /// A job on a node that is cut off may still be running, and swap a link in.
-fn open(root: &Path, path: &str, origin: Origin) -> io::Result<File> {
+pub(crate) fn open(root: &Path, path: &str, origin: Origin) -> io::Result<File> {
     use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
     let (flags, rules) =
         (OFlags::NONBLOCK | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
     match origin {
-        Origin::User => File::open(root.join(path)),
+        Origin::User(_) => File::open(root.join(path)),
         Origin::Job => Ok(openat2(File::open(root)?, path, flags, Mode::empty(), rules)?.into()),
     }
 }
@@ -71,7 +136,7 @@ fn entry(
     buffer: &mut Vec<u8>,
     sink: Sink,
 ) -> io::Result<Result<Entry, String>> {
-    let is_named = origin == Origin::User && found.depth() == 0;
+    let is_named = origin != Origin::Job && found.depth() == 0;
     let about =
         if is_named { fs::metadata(found.path()) } else { fs::symlink_metadata(found.path()) }?;
     let kind = if about.is_dir() {
@@ -89,7 +154,12 @@ fn entry(
     } else {
         return Ok(Err("it is not a file, a folder or a link".into()));
     };
-    Ok(Ok(Entry { path: path.into(), mode: about.permissions().mode() & 0o777, kind }))
+    Ok(Ok(Entry {
+        path: path.into(),
+        mode: about.permissions().mode() & 0o777,
+        kind,
+        modified: None,
+    }))
 }
 
 /// Gives `sink` every chunk of the files at `paths`, which are as [`crate::relative`] makes them.
@@ -104,7 +174,7 @@ pub fn pack(
     let mut leave_out = |path: &Path, cause: String| {
         let said = format!("{}: {cause}", path.strip_prefix(root).unwrap_or(path).display());
         notes.extend((notes.len() < MAX_NOTES).then(|| said.clone()));
-        if origin == Origin::User { Err(invalid(said)) } else { Ok(()) }
+        if origin != Origin::Job { Err(invalid(said)) } else { Ok(()) }
     };
     for named in paths {
         let is_behind_link = Path::new(named)
@@ -116,7 +186,7 @@ pub fn pack(
             leave_out(Path::new(named), "it is behind a link".into())?;
             continue;
         }
-        for found in WalkDir::new(root.join(named)).follow_root_links(origin == Origin::User) {
+        for found in origin.walk(root, named) {
             let found = match found {
                 Ok(found) => found,
                 // The caller knows whether another rank or task made it.
@@ -146,7 +216,12 @@ pub fn pack(
             }
         }
     }
-    let manifest = Manifest { entries: entries.into_values().collect() };
+    Ok((seal(entries.into_values().collect(), sink)?, notes))
+}
+
+/// Gives `sink` the chunks of the manifest.
+pub(crate) fn seal(entries: Vec<Entry>, sink: Sink) -> io::Result<Tree> {
+    let manifest = Manifest { entries };
     let (listed, bytes) = (
         codec::encode(FORMAT, &manifest),
         manifest.chunks().map(|chunk| u64::from(chunk.length)).sum(),
@@ -155,5 +230,5 @@ pub fn pack(
         return Err(invalid("there are too many files; send an archive of them"));
     }
     manifest.check()?;
-    Ok((Tree { manifest: cut(&listed[..], &mut buffer, sink)?, bytes }, notes))
+    Ok(Tree { manifest: cut(&listed[..], &mut Vec::new(), sink)?, bytes })
 }

@@ -105,6 +105,17 @@ impl Store {
         Ok(())
     }
 
+    /// Has a chunk go before others when room is needed, unless it is used again.
+    pub fn demote(&self, user: &UserName, chunk: &Chunk, keep: Duration) {
+        let long_ago = SystemTime::now() - keep.mul_f64(0.9);
+        let _ = File::open(self.path(user, chunk)).and_then(|file| file.set_modified(long_ago));
+    }
+
+    /// Returns once all chunks are on disk.
+    pub fn sync(&self) -> io::Result<()> {
+        Ok(rustix::fs::syncfs(File::open(&self.root)?)?)
+    }
+
     /// Removes what has not been used for `keep`, and then what was used longest ago until a fifth
     /// of the store is free, and some of the disk. What is `pinned` stays.
     pub fn trim(&self, keep: Duration, pinned: &HashSet<PathBuf>) {

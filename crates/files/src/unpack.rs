@@ -11,6 +11,7 @@ use std::{
     io::{self, Seek, SeekFrom, Write},
     os::unix::fs::{PermissionsExt, lchown, symlink},
     path::Path,
+    time::{Duration, UNIX_EPOCH},
 };
 
 /// A file of fewer whole chunks stays in the page cache, for the job to read.
@@ -42,6 +43,12 @@ fn fill(
         file.seek(SeekFrom::Start(length))?;
     }
     rest.iter().try_for_each(|chunk| file.write_all(&source(chunk)?))
+}
+
+fn date(file: &File, modified: Option<Duration>) -> io::Result<()> {
+    modified
+        .and_then(|since| UNIX_EPOCH.checked_add(since))
+        .map_or(Ok(()), |at| file.set_modified(at))
 }
 
 /// `source` must verify its chunks. Every file is written beside the folder's own before any takes its place. Nothing is
@@ -81,11 +88,12 @@ pub fn unpack(
         tempfile::Builder::new().prefix(".gridlore-").tempdir_in(root).map_err(at(root))?;
     let staged = |index: usize| staging.path().join(index.to_string());
     let own = |path: &Path| owner.map_or(Ok(()), |owner| lchown(path, Some(owner), Some(owner)));
-    for (index, Entry { path, mode, kind }) in files().enumerate() {
+    for (index, Entry { path, mode, kind, modified }) in files().enumerate() {
         let mut write = || match kind {
             Kind::File(chunks) => {
                 let file = File::create_new(staged(index))?;
                 fill(&file, chunks, source)?;
+                date(&file, *modified)?;
                 file.set_permissions(Permissions::from_mode(mode & 0o777))
             }
             Kind::Link(target) => symlink(target, staged(index)),
@@ -104,6 +112,7 @@ pub fn unpack(
     }
     let mut modes = manifest.entries.iter().rev().filter(|entry| made.contains(&*entry.path));
     modes.try_for_each(|entry| {
+        date(&File::open(root.join(&entry.path))?, entry.modified)?;
         fs::set_permissions(root.join(&entry.path), Permissions::from_mode(entry.mode & 0o777))
     })
 }

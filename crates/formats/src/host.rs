@@ -1,5 +1,9 @@
 //! The host that this peer runs on, as Linux describes it.
 
+mod gpus;
+
+pub use gpus::{Gpu, GpuState, gpu_states, gpus};
+
 use crate::{
     Description, Source,
     machine::{Facts, Machine, Writer},
@@ -8,7 +12,6 @@ use gridlore_model::{PartKind, SiteName, term::gl};
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
 };
 
 /// The name of the source that describes the host.
@@ -26,17 +29,6 @@ pub fn is_probed(source: &Source) -> bool {
     source.name == SOURCE_NAME && source.bytes.starts_with(HEADING.as_bytes())
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Gpu {
-    pub model: String,
-    pub vendor: &'static str,
-    pub memory: Option<u64>,
-    /// NVIDIA's name for the device, which stays the same whatever else a job can see.
-    pub uuid: Option<String>,
-    /// The files under `/dev` that a job needs to use it.
-    pub devices: Vec<PathBuf>,
-}
-
 pub fn name() -> String {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     name.split(['.', '[', ']', ','])
@@ -47,7 +39,7 @@ pub fn name() -> String {
 }
 
 /// The programs that the probe looks for.
-const PROGRAMS: &str = "apptainer cargo clang cmake conda g++ gcc gfortran git go hipcc java julia make matlab mpirun nvcc octave python3 Rscript uv";
+pub const PROGRAMS: &str = "apptainer cargo clang cmake conda g++ gcc gfortran git go hipcc java julia make matlab mpirun nvcc octave python3 Rscript uv";
 
 /// A job's `PATH`: the usual folders, and those of this process's that the sandbox shows.
 pub fn job_path() -> Vec<PathBuf> {
@@ -61,6 +53,17 @@ pub fn job_path() -> Vec<PathBuf> {
         folders.extend((is_shown && !folders.contains(&real)).then_some(real));
     }
     folders
+}
+
+/// `uv` is one file that is usually in a home folder, which jobs do not see. So they are shown the file.
+pub fn lent_programs() -> Vec<PathBuf> {
+    let own = std::env::var_os("PATH").unwrap_or_default();
+    let find = |name: &str| {
+        std::env::split_paths(&own)
+            .map(|folder| folder.join(name))
+            .find(|path| path.is_absolute() && path.is_file())
+    };
+    ["uv", "uvx"].into_iter().filter(|name| program(name).is_none()).filter_map(find).collect()
 }
 
 /// Where a job finds this program.
@@ -83,6 +86,13 @@ fn memory_limits(root: &Path) -> impl Iterator<Item = f64> {
     files.into_iter().filter_map(|file| leading_number(&text(file)))
 }
 
+/// What programs could have without swapping.
+pub fn available_memory() -> Option<u64> {
+    field(&text("/proc/meminfo".into()), "MemAvailable")
+        .and_then(leading_number)
+        .map(|kib| (kib as u64) << 10)
+}
+
 /// Describes the host. Its disk is the file system of `scratch`, where jobs run.
 pub fn describe(site: &SiteName, scratch: &Path, gpus: &[Gpu]) -> Source {
     let root = Path::new("/");
@@ -95,8 +105,12 @@ pub fn describe(site: &SiteName, scratch: &Path, gpus: &[Gpu]) -> Source {
             std::thread::available_parallelism().ok().map(|cores| cores.get() as f64),
         )
         .number(gl::MEMORY, kib.map(|kib| memory_limits(root).fold(kib * 1024.0, f64::min)))
-        .number(gl::DISK, disk);
-    let installed = PROGRAMS.split(' ').filter(|name| program(name).is_some());
+        .number(gl::DISK, disk)
+        .number(gl::CUDA, gpus::cuda_version(gpus));
+    let lent = lent_programs();
+    let installed = PROGRAMS
+        .split(' ')
+        .filter(|name| program(name).is_some() || lent.iter().any(|path| path.ends_with(name)));
     let mut machine =
         Machine::new(&name(), installed.fold(facts, |facts, name| facts.text(gl::SOFTWARE, name)));
     let architecture = rustix::system::uname().machine().to_string_lossy().into_owned();
@@ -191,61 +205,11 @@ fn adapters(root: &Path) -> Vec<Facts> {
     ethernet.chain(fabrics).collect()
 }
 
-/// The host's NVIDIA and AMD GPUs.
-pub fn gpus() -> Vec<Gpu> {
-    gpus_under(Path::new("/"), || {
-        let query = ["--query-gpu=uuid,memory.total,name", "--format=csv,noheader,nounits"];
-        let output = Command::new("nvidia-smi").args(query).stdin(Stdio::null()).output();
-        output.map(|output| String::from_utf8_lossy(&output.stdout).into()).unwrap_or_default()
-    })
-}
-
-fn gpus_under(root: &Path, nvidia_smi: impl FnOnce() -> String) -> Vec<Gpu> {
-    let cards = entries(root.join("proc/driver/nvidia/gpus"));
-    // The driver's own files have no memory size, and name the card only once it has been used.
-    let listing = if cards.is_empty() { String::new() } else { nvidia_smi() };
-    let nvidia = cards.into_iter().filter_map(|card| {
-        let information = text(card.join("information"));
-        let uuid = field(&information, "GPU UUID")?;
-        let row = listing
-            .lines()
-            .find_map(|line| line.strip_prefix(uuid)?.strip_prefix(", ")?.split_once(", "));
-        let own = format!("nvidia{}", field(&information, "Device Minor")?);
-        let devices = [&own, "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"]
-            .map(|name| Path::new("/dev").join(name));
-        // A container's /proc lists the host's other cards too.
-        root.join("dev").join(&own).exists().then_some(Gpu {
-            model: row.map(|(_, name)| name).or(field(&information, "Model"))?.into(),
-            vendor: "NVIDIA",
-            memory: row.and_then(|(mib, _)| mib.parse::<u64>().ok()).map(|mib| mib << 20),
-            uuid: Some(uuid.into()),
-            devices: devices.into(),
-        })
-    });
-    let amd = entries(root.join("sys/class/drm")).into_iter().filter_map(|node| {
-        let name = node.file_name()?.to_str().filter(|name| name.starts_with("renderD"))?;
-        let device = node.join("device");
-        let product = text(device.join("product_name"));
-        (text(device.join("vendor")) == "0x1002" && root.join("dev/kfd").exists()).then(|| Gpu {
-            model: if product.is_empty() {
-                format!("AMD {}", text(device.join("device")))
-            } else {
-                product
-            },
-            vendor: "AMD",
-            memory: text(device.join("mem_info_vram_total")).parse().ok(),
-            uuid: None,
-            devices: vec![Path::new("/dev/dri").join(name), "/dev/kfd".into()],
-        })
-    });
-    nvidia.chain(amd).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
+    pub fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (name, content) in files {
             let path = root.path().join(name);
@@ -253,36 +217,6 @@ mod tests {
             fs::write(path, content).unwrap();
         }
         root
-    }
-
-    #[test]
-    fn only_gpus_with_a_device_file_are_listed() {
-        let root = tree(&[
-            (
-                "proc/driver/nvidia/gpus/0000:01:00.0/information",
-                "Model: \t Unknown\nGPU UUID: \t GPU-a\nDevice Minor: \t 3\n",
-            ),
-            (
-                "proc/driver/nvidia/gpus/0000:02:00.0/information",
-                "Model: \t Tesla T4\nGPU UUID: \t GPU-b\nDevice Minor: \t 4\n",
-            ),
-            ("dev/nvidia3", ""),
-            ("dev/kfd", ""),
-            ("sys/class/drm/renderD128/device/vendor", "0x1002\n"),
-            ("sys/class/drm/renderD128/device/product_name", "AMD Instinct MI210\n"),
-            ("sys/class/drm/renderD128/device/mem_info_vram_total", "68702699520\n"),
-            ("sys/class/drm/renderD129/device/vendor", "0x1a03\n"),
-        ]);
-        let gpus = gpus_under(root.path(), || "GPU-a, 40536, NVIDIA A100-SXM4-40GB\n".into());
-        let found: Vec<_> = gpus
-            .iter()
-            .map(|gpu| (&*gpu.model, gpu.memory, gpu.devices[0].to_str().unwrap()))
-            .collect();
-        let expected = [
-            ("NVIDIA A100-SXM4-40GB", Some(40536 << 20), "/dev/nvidia3"),
-            ("AMD Instinct MI210", Some(68_702_699_520), "/dev/dri/renderD128"),
-        ];
-        assert_eq!(found, expected);
     }
 
     #[test]

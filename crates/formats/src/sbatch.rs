@@ -22,6 +22,7 @@ pub struct Batch {
     /// The most tasks of its array that may run at once.
     pub throttle: Option<u32>,
     pub begin: Option<String>,
+    pub no_requeue: bool,
     pub environment: Vec<(String, String)>,
     pub warnings: Vec<Problem>,
 }
@@ -148,6 +149,7 @@ fn size(directives: &Directives, batch: &mut Batch) -> Result<(), Problem> {
         memory: sizes.first().copied().filter(|bytes| *bytes > 0),
         gpus,
         exclusive,
+        disk: directives.get("tmp", values::size)?.unwrap_or(0),
     };
     Ok(())
 }
@@ -194,9 +196,7 @@ pub fn read(source: &Source) -> Result<Batch, Problem> {
     batch.conditions.extend(
         directives.get("exclude", values::hosts)?.map(|hosts| format!("not name = {hosts}")),
     );
-    batch
-        .conditions
-        .extend(directives.get("tmp", values::size)?.map(|bytes| format!("disk >= {bytes}B")));
+    batch.no_requeue = directives.values.contains_key("no-requeue");
     batch.conditions.dedup();
     batch.features = directives.get("constraint", values::constraint)?.unwrap_or_default();
     (batch.script.indexes, batch.throttle) =

@@ -23,6 +23,7 @@ mod resolve;
 mod schema;
 mod shapes;
 pub mod sparql;
+mod storage;
 pub mod terms;
 mod w3c;
 

@@ -275,7 +275,9 @@ impl<'a> Reasoner<'a> {
     fn recognise(&mut self, node: Node) -> Result<(), Problem> {
         let part = &mut self.individuals[node];
         let kind = PartKind::ALL.into_iter().find(|kind| part.is(&kind.class()));
-        let Some(kind) = kind.filter(|_| !std::mem::replace(&mut part.recognised, true)) else {
+        let Some(kind) = kind
+            .filter(|kind| !kind.is_storage() && !std::mem::replace(&mut part.recognised, true))
+        else {
             return Ok(());
         };
         let naming = part

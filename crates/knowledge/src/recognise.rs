@@ -116,7 +116,7 @@ pub fn recognise(
     let is_specific = |class: &Term| match kind {
         PartKind::Gpu => COMMON.gpu_models.contains(class),
         PartKind::Cpu => !COMMON.instruction_sets.contains(class),
-        PartKind::Network => true,
+        _ => true,
     };
     let is_superchip = best.as_ref().is_some_and(|(class, _)| class.as_str() == "GH200");
     Recognised {
@@ -292,6 +292,6 @@ fn amount(kind: PartKind, model: &str) -> Option<(Term, f64)> {
         PartKind::Network => {
             Some((gl::BANDWIDTH, RATE.captures(model)?[1].parse::<f64>().ok()? * 1e9))
         }
-        PartKind::Cpu => None,
+        _ => None,
     }
 }

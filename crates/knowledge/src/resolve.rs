@@ -34,10 +34,12 @@ pub struct Vocabulary<'a> {
 
 fn properties_of(part: Option<PartKind>) -> &'static [&'static str] {
     match part {
-        None => &["name", "site", "cores", "memory", "disk", "gpus", "software"],
+        None => &["name", "site", "cores", "memory", "disk", "gpus", "software", "cuda"],
         Some(PartKind::Cpu) => &["model"],
         Some(PartKind::Gpu) => &["memory", "capability", "model"],
         Some(PartKind::Network) => &["bandwidth", "fabric", "model"],
+        Some(PartKind::Data) => &["name", "size"],
+        Some(PartKind::Scratch) => &["size"],
     }
 }
 
@@ -143,7 +145,13 @@ impl<'a> Vocabulary<'a> {
                 let property = self.property(*part, property, value)?;
                 let test = self.comparison(&property, expander, *op, value)?;
                 let quantity = self.schema.measure(&property).quantity();
-                return Ok((part.map_or(test.clone(), |part| Expr::part(part, test)), quantity));
+                let expr = match (*part, test) {
+                    // `data != x` holds where no data set has that name.
+                    (Some(part), Expr::Not(named)) => Expr::part(part, *named).negated(),
+                    (Some(part), test) => Expr::part(part, test),
+                    (None, test) => test,
+                };
+                return Ok((expr, quantity));
             }
         };
         Ok((expr, None))
@@ -239,9 +247,15 @@ impl<'a> Vocabulary<'a> {
                 Some(format!("write `cpu has {name}`"))
             }
             _ if self.member(word, name).is_ok() => Some(format!("write `site = {name}`")),
-            _ => match [PartKind::Gpu, PartKind::Cpu, PartKind::Network]
-                .into_iter()
-                .find_map(|kind| Some((kind, COMMON.part_class(kind, name)?)))
+            _ => match [
+                PartKind::Gpu,
+                PartKind::Cpu,
+                PartKind::Network,
+                PartKind::Data,
+                PartKind::Scratch,
+            ]
+            .into_iter()
+            .find_map(|kind| Some((kind, COMMON.part_class(kind, name)?)))
             {
                 Some((kind, class)) => return Err(as_part(kind, class)),
                 None => self.suggestion(name, ["Machine"], &self.schema.classes),

@@ -5,8 +5,9 @@ use crate::{
     graph::{Graph, Node, Origin},
     reason::Individual,
     schema::Schema,
+    storage,
 };
-use gridlore_formats::Problem;
+use gridlore_formats::{Problem, site_iri};
 use gridlore_model::{
     Part, PartKind, Shape, SiteName, Term, Thing, Value,
     hostlist::{self, MAX_HOSTS, MAX_NAME_BYTES},
@@ -25,10 +26,10 @@ use std::{
 const MAX_THING_BYTES: usize = 64 * 1024;
 
 /// Properties that a shape keeps elsewhere, or that only serve recognition.
-static NOT_KEPT: [Term; 5] = [gl::NAME, gl::HOSTS, gl::HINT, gl::FLAGS, gl::SITE];
+static NOT_KEPT: [Term; 4] = [gl::HOSTS, gl::HINT, gl::FLAGS, gl::SITE];
 static BUILTIN: [Term; 4] = [gl::CORES, gl::MEMORY, gl::DISK, gl::GPUS];
-static SINGLE: [Term; 7] =
-    [gl::CORES, gl::MEMORY, gl::DISK, gl::GPUS, gl::COUNT, gl::CAPABILITY, gl::BANDWIDTH];
+static SINGLE: [Term; 8] =
+    [gl::SIZE, gl::CORES, gl::MEMORY, gl::DISK, gl::GPUS, gl::COUNT, gl::CAPABILITY, gl::BANDWIDTH];
 
 pub struct Shaper<'a> {
     site: &'a SiteName,
@@ -39,6 +40,8 @@ pub struct Shaper<'a> {
     things: HashSet<Arc<Thing>>,
     parts: HashMap<Node, Arc<Thing>>,
     leads_to_part: HashSet<Term>,
+    /// The site itself, whose storage every machine has.
+    whole_site: Option<&'a Individual>,
 }
 
 /// The names of a machine, or of the machines that one node stands for.
@@ -84,6 +87,9 @@ impl<'a> Shaper<'a> {
             warnings,
             things: HashSet::new(),
             parts: HashMap::new(),
+            whole_site: graph
+                .find(&Term::from_iri(site_iri(site).as_str()))
+                .map(|node| &individuals[node]),
             leads_to_part,
         }
     }
@@ -153,8 +159,11 @@ impl<'a> Shaper<'a> {
         let (origin, thing) = (graph.origin(node), self.thing(node, true)?);
         let mut parts: Vec<Part> = Vec::new();
         for kind in PartKind::ALL {
-            let mut misstated =
-                machine.facts_of(kind.property()).filter(|fact| match &fact.value {
+            let owners = [machine].into_iter().chain(self.whole_site.filter(|_| kind.is_storage()));
+            let mut misstated = owners
+                .clone()
+                .flat_map(|owner| owner.facts_of(kind.property()))
+                .filter(|fact| match &fact.value {
                     Value::Term(term) => self.schema.classes.contains(term),
                     _ => true,
                 });
@@ -166,7 +175,7 @@ impl<'a> Shaper<'a> {
                 );
                 return Err(graph.problem(fact.origin, cause));
             }
-            for linked in machine.linked(kind.property()) {
+            for linked in owners.flat_map(|owner| owner.linked(kind.property())) {
                 let (thing, count) =
                     (self.part(linked, kind)?, self.individuals[linked].count() as u32);
                 match parts
@@ -185,6 +194,7 @@ impl<'a> Shaper<'a> {
                 }
             }
         }
+        storage::check_names(&parts).map_err(|cause| graph.problem(origin, cause))?;
         let listed: u64 = parts
             .iter()
             .filter(|part| part.kind == PartKind::Gpu)
@@ -224,6 +234,7 @@ impl<'a> Shaper<'a> {
         }
         let (part, thing) = (&self.individuals[node], self.thing(node, false)?);
         let origin = self.graph.origin(node);
+        storage::check(kind, part).map_err(|cause| self.graph.problem(origin, cause))?;
         let is_placed = |class: &Term| !self.schema.wider.of(class).is_empty();
         if let Some(class) = part
             .unlisted
@@ -252,7 +263,7 @@ impl<'a> Shaper<'a> {
                         "Gpu"
                     }
                 }
-                PartKind::Network => "Ethernet",
+                _ => "Ethernet",
             };
             let cause = format!(
                 "the common ontology has no {} `{}`{known}; to place it, load an axiom with its real class, such as `<{}> rdfs:subClassOf gl:{example} .`",
@@ -302,6 +313,7 @@ impl<'a> Shaper<'a> {
         let is_kept = |property: &Term| {
             !property.is_foreign()
                 && !NOT_KEPT.contains(property)
+                && (*property != gl::NAME || this.is(&PartKind::Data.class()))
                 && !self.leads_to_part.contains(property)
         };
         for fact in this.facts.iter().filter(|fact| is_kept(&fact.property)) {

@@ -54,7 +54,7 @@ pub enum Test {
     Range(Vec<Term>, Vec<(Op, Value)>),
     /// The number of GPUs that meet the conditions joined to this one.
     Gpus(Op, u32),
-    /// The machine has one of these names, which are sorted and in lower case.
+    /// The machine, or the data set, has one of these names, which are sorted and in lower case.
     Name(Vec<SmolStr>),
     Site(SiteName),
 }

@@ -1,7 +1,7 @@
 //! What the scheduler, the executor and the interfaces say about jobs.
 
 use crate::{
-    Expr, Op, SiteName, Test, UserName, Value,
+    Expr, Op, PartKind, SiteName, Test, UserName, Value,
     explain::Clause,
     term::gl,
     units::{Quantity, format_duration, format_size},
@@ -23,6 +23,7 @@ pub const MAX_BATCH: u32 = 1024;
 pub const MAX_ARRAY: u32 = 1_000_000;
 pub const MAX_MACHINES: u32 = 4096;
 pub const MAX_RETRIES: u32 = 100;
+pub const MAX_DATA_SETS: usize = 32;
 
 /// Written `lyon-12`: the twelfth job submitted at lyon.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -64,6 +65,8 @@ pub struct Resources {
     pub cores: Option<u32>,
     pub memory: Option<u64>,
     pub gpus: u32,
+    /// Bytes of scratch space.
+    pub disk: u64,
     /// Whether it takes all the cores, and so has the machine to itself.
     pub exclusive: bool,
 }
@@ -89,7 +92,14 @@ impl Resources {
                 at_least(gl::MEMORY, bytes as f64),
             )
         });
-        [gpus, cores, memory].into_iter().flatten().collect()
+        let disk = (self.disk > 0).then(|| {
+            let scratch = Expr::part(PartKind::Scratch, at_least(gl::SIZE, self.disk as f64));
+            Clause::plain(
+                format!("--disk {}", format_size(self.disk)),
+                Expr::any([at_least(gl::DISK, self.disk as f64), scratch.apart()]),
+            )
+        });
+        [gpus, cores, memory, disk].into_iter().flatten().collect()
     }
 }
 
@@ -185,6 +195,10 @@ pub struct Launch {
     pub outputs: Vec<String>,
     /// The container to run it in, as the job would name it to the runtime.
     pub image: Option<String>,
+    /// The folder that is kept at its home, and restored for its next attempt.
+    pub checkpoint: Option<String>,
+    /// The names of the data sets that it reads.
+    pub data: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -201,6 +215,8 @@ pub enum Ending {
     },
     /// Its site stopped it, for this reason.
     Evicted(String),
+    /// Its site has taken the machine back, which is no fault of the job's.
+    Preempted(String),
     /// What became of it is not known.
     Lost(String),
 }
@@ -232,7 +248,7 @@ impl Ending {
             Self::Signalled(signal) => Some(signal.saturating_add(128)),
             Self::TimeLimit(_) => Some(124),
             Self::OutOfMemory(_) => Some(137),
-            Self::Cancelled | Self::Evicted(_) | Self::Lost(_) => None,
+            Self::Cancelled | Self::Evicted(_) | Self::Preempted(_) | Self::Lost(_) => None,
         }
     }
 
@@ -250,9 +266,10 @@ impl Ending {
                 format_size(*limit)
             ),
             Self::Cancelled => "it was cancelled".into(),
-            Self::NotStarted { cause, .. } | Self::Evicted(cause) | Self::Lost(cause) => {
-                cause.clone()
-            }
+            Self::NotStarted { cause, .. }
+            | Self::Evicted(cause)
+            | Self::Preempted(cause)
+            | Self::Lost(cause) => cause.clone(),
         })
     }
 }
@@ -261,4 +278,22 @@ impl Ending {
 pub enum Stream {
     Stdout,
     Stderr,
+}
+
+/// What one rank of a job is using.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_time: Duration,
+    /// Over the last few seconds.
+    pub cores: f32,
+    pub memory: u64,
+    pub peak_memory: u64,
+    pub gpus: Vec<GpuUse>,
+}
+
+/// `None` is what the driver does not say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuUse {
+    pub percent: Option<u8>,
+    pub memory: Option<u64>,
 }

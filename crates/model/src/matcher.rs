@@ -3,7 +3,8 @@
 //! Logic has three values, because a comparison with something that a site did not state is
 //! neither true nor false. A filter is compiled into alternatives. Within one, all conditions on
 //! `gpu` hold for the same devices and `gpus` counts only those; each `network is` opens a slot for
-//! an adapter of its own, which the `network.` conditions after it also speak of.
+//! an adapter of its own, which the `network.` conditions after it also speak of. Conditions on
+//! `scratch` hold for the same space, and those on `data` for the same set until another is named.
 
 use crate::{Expr, Op, Part, PartKind, Shape, SiteName, Test, Thing, Value, term::gl};
 use smol_str::SmolStr;
@@ -76,6 +77,7 @@ struct Alternative {
     gpu: Vec<Node>,
     counts: Vec<(Op, u32)>,
     adapters: Vec<Vec<Expr>>,
+    storage: Vec<(PartKind, Vec<Expr>)>,
 }
 
 /// A condition without `gpus` or `network` outside a `not`.
@@ -94,6 +96,7 @@ enum Item {
     Node(Node),
     Count(Op, u32),
     Network { opens_slot: bool, condition: Expr },
+    Storage(PartKind, Expr),
 }
 
 impl Matcher {
@@ -201,6 +204,7 @@ fn spread(expr: &Expr, budget: &mut usize) -> Result<Vec<Vec<Item>>, TooComplex>
             opens_slot: matches!(expr, Expr::Adapter(_)),
             condition: (**condition).clone(),
         },
+        Expr::Part(kind, condition) => Item::Storage(*kind, (**condition).clone()),
         Expr::Test(Test::Gpus(op, count)) => Item::Count(*op, *count),
         Expr::Test(test) => Item::Node(Node::Test(test.clone())),
     };
@@ -223,7 +227,7 @@ impl Item {
         match self {
             Self::Node(node) => node.size(),
             Self::Count(..) => 1,
-            Self::Network { condition, .. } => expr_size(condition),
+            Self::Network { condition, .. } | Self::Storage(_, condition) => expr_size(condition),
         }
     }
 }
@@ -243,13 +247,23 @@ impl Alternative {
                     }
                     slot_is_open |= opens_slot;
                 }
+                Item::Storage(kind, condition) => {
+                    let names = |condition: &Expr| matches!(condition, Expr::Test(Test::Name(_)));
+                    match this.storage.iter_mut().rfind(|(of, _)| *of == kind) {
+                        Some((_, slot)) if !(names(&condition) && slot.iter().any(names)) => {
+                            slot.push(condition)
+                        }
+                        _ => this.storage.push((kind, vec![condition])),
+                    }
+                }
             }
         }
         if this.adapters.len() > MAX_ADAPTERS { Err(TooComplex::Adapters) } else { Ok(this) }
     }
 
     fn truth(&self, machine: Machine) -> Truth {
-        let steps = [Self::machine_truth, Self::gpus_truth, Self::adapters_truth];
+        let steps =
+            [Self::machine_truth, Self::gpus_truth, Self::adapters_truth, Self::storage_truth];
         all(steps.iter().map(|step| step(self, machine)))
     }
 
@@ -282,6 +296,15 @@ impl Alternative {
             (false, false) => Truth::False,
         };
         some.min(counted)
+    }
+
+    fn storage_truth(&self, machine: Machine) -> Truth {
+        all(self.storage.iter().map(|(kind, slot)| {
+            any(machine
+                .shape
+                .parts_of(*kind)
+                .map(|part| all(slot.iter().map(|condition| part_truth(condition, part)))))
+        }))
     }
 
     fn adapters_truth(&self, machine: Machine) -> Truth {
@@ -333,6 +356,12 @@ impl Node {
                 let size = |way: &Alternative| {
                     way.machine.iter().chain(&way.gpu).map(Self::size).sum::<usize>()
                         + way.adapters.iter().flatten().map(expr_size).sum::<usize>()
+                        + way
+                            .storage
+                            .iter()
+                            .flat_map(|(_, slot)| slot)
+                            .map(expr_size)
+                            .sum::<usize>()
                         + way.counts.len()
                 };
                 matcher.alternatives.iter().map(size).sum()
@@ -418,7 +447,11 @@ fn test_truth(
         Test::Range(properties, bounds) => {
             some_value(properties, &|value| bounds.iter().all(|(op, b)| compares(value, *op, b)))
         }
-        Test::Gpus(..) | Test::Name(_) | Test::Site(_) => Truth::False,
+        Test::Name(names) => thing
+            .text(&gl::NAME)
+            .is_some_and(|own| names.iter().any(|name| name.eq_ignore_ascii_case(own)))
+            .into(),
+        Test::Gpus(..) | Test::Site(_) => Truth::False,
     }
 }
 

@@ -150,6 +150,10 @@ pub struct JobPolicy {
     pub runners: Runners,
     pub limits: Limits,
     pub runs_images: bool,
+    /// Why it starts no guest's job for the time being.
+    pub pause: Option<String>,
+    /// How many GPUs of each machine guests never get.
+    pub kept_gpus: u32,
 }
 
 impl JobPolicy {
@@ -162,6 +166,10 @@ impl JobPolicy {
     pub fn ban_on(&self, user: &UserName) -> Option<&Guests> {
         self.banned.iter().find(|banned| banned.covers(user))
     }
+    pub fn pause_for(&self, site: &SiteName, user: &UserName) -> Option<&String> {
+        self.pause.as_ref().filter(|_| user.site != *site)
+    }
+
     /// Why `site` does not take an ask, whatever its machines are.
     pub fn refusal(&self, site: &SiteName, ask: &Ask) -> Option<String> {
         let excess =
@@ -169,5 +177,6 @@ impl JobPolicy {
         (!self.admits(site, &ask.user))
             .then(|| format!("it does not take jobs from {}", ask.user))
             .or_else(excess)
+            .or_else(|| self.pause_for(site, &ask.user).cloned())
     }
 }

@@ -130,7 +130,11 @@ impl Thing {
 
     /// The model as its owner spells it.
     pub fn model(&self) -> Option<&str> {
-        self.values_of(&gl::MODEL).find_map(Value::text)
+        self.text(&gl::MODEL)
+    }
+
+    pub fn text(&self, property: &Term) -> Option<&str> {
+        self.values_of(property).find_map(Value::text)
     }
 }
 
@@ -139,10 +143,18 @@ pub enum PartKind {
     Cpu,
     Gpu,
     Network,
+    /// A named data set that jobs can read.
+    Data,
+    Scratch,
 }
 
 impl PartKind {
-    pub const ALL: [Self; 3] = [Self::Cpu, Self::Gpu, Self::Network];
+    pub const ALL: [Self; 5] = [Self::Cpu, Self::Gpu, Self::Network, Self::Data, Self::Scratch];
+
+    /// Whether it is a folder, which a site can state once for all its machines.
+    pub fn is_storage(self) -> bool {
+        matches!(self, Self::Data | Self::Scratch)
+    }
 
     /// The word for it in a query, which is also the property that leads to it.
     pub fn word(self) -> &'static str {
@@ -150,6 +162,8 @@ impl PartKind {
             Self::Cpu => "cpu",
             Self::Gpu => "gpu",
             Self::Network => "network",
+            Self::Data => "data",
+            Self::Scratch => "scratch",
         }
     }
 
@@ -163,6 +177,8 @@ impl PartKind {
             Self::Cpu => "Cpu",
             Self::Gpu => "Gpu",
             Self::Network => "Network",
+            Self::Data => "DataSet",
+            Self::Scratch => "Scratch",
         })
     }
 }
@@ -178,14 +194,20 @@ pub struct Part {
 impl Part {
     /// Whether its site says anything of what it is.
     pub fn is_identified(&self) -> bool {
-        self.thing.model().is_some()
+        self.kind.is_storage()
+            || self.thing.model().is_some()
             || self.thing.exact.iter().any(|class| *class != self.kind.class())
     }
 
-    /// The owner's spelling of the model, or else the most specific class.
+    /// Its name, or the owner's spelling of the model, or else the most specific class.
     pub fn label(&self) -> &str {
         let known = || self.thing.exact.iter().find(|class| **class != self.kind.class());
-        self.thing.model().or_else(|| known().map(Term::name)).unwrap_or("unknown")
+        let named = self.thing.text(&gl::NAME).or(self.thing.model());
+        named.or_else(|| known().map(Term::name)).unwrap_or(if self.kind.is_storage() {
+            self.kind.word()
+        } else {
+            "unknown"
+        })
     }
 }
 
@@ -204,6 +226,12 @@ pub struct Shape {
 impl Shape {
     pub fn parts_of(&self, kind: PartKind) -> impl Iterator<Item = &Part> {
         self.parts.iter().filter(move |part| part.kind == kind)
+    }
+
+    /// The largest scratch space.
+    pub fn scratch(&self) -> Option<&Thing> {
+        let all = self.parts_of(PartKind::Scratch).map(|part| &*part.thing);
+        all.max_by_key(|thing| thing.number(&gl::SIZE).map(|bytes| bytes as u64))
     }
 
     pub fn gpus(&self) -> u32 {

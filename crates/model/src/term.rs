@@ -107,6 +107,9 @@ pub mod gl {
     pub const FABRIC: Term = Term::common("fabric");
     pub const UNIT: Term = Term::common("unit");
     pub const SOFTWARE: Term = Term::common("software");
+    pub const CUDA: Term = Term::common("cuda");
+    pub const SIZE: Term = Term::common("size");
+    pub const PATH: Term = Term::common("path");
     pub const FLAGS: Term = Term::common("flags");
     pub const SITE: Term = Term::common("site");
     pub const LINK: Term = Term::common("link");

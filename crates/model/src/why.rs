@@ -142,7 +142,7 @@ impl Trace<'_> {
                     if gpus.is_empty() { "no GPU".into() } else { gpus.join(" and ") }
                 ));
             }
-            Test::Name(_) => self.stated("it has that name".into()),
+            Test::Name(_) => self.stated(format!("{subject} has that name")),
             Test::Site(site) => self.stated(format!("it is at {site}")),
         }
     }
@@ -221,6 +221,6 @@ pub fn successors_of(class: &Term) -> Term {
 }
 
 fn common_quantity(property: &Term) -> Option<Quantity> {
-    let sizes = [gl::MEMORY, gl::DISK].contains(property).then_some(Quantity::Size);
+    let sizes = [gl::MEMORY, gl::DISK, gl::SIZE].contains(property).then_some(Quantity::Size);
     sizes.or((*property == gl::BANDWIDTH).then_some(Quantity::Rate))
 }

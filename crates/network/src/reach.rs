@@ -7,7 +7,7 @@ use gridlore_trust::{Contact, MAX_RELAYS, Member, PublicKey, SecretKey};
 use std::{
     convert::Infallible,
     net::{IpAddr, SocketAddr},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 use tokio::{
     sync::oneshot,
@@ -62,7 +62,10 @@ async fn candidates(network: &Network) -> Vec<PublicKey> {
     let mut others: Vec<_> = roster
         .members()
         .filter(|member| {
-            member.contact.value.dialable && !member.dormant && member.key() != me.key()
+            member.contact.value.dialable
+                && !member.contact.value.is_client
+                && !member.dormant
+                && member.key() != me.key()
         })
         .collect();
     fastrand::shuffle(&mut others);
@@ -101,10 +104,11 @@ pub async fn run(
     let mut contact = network.admission.me.borrow().contact.value.clone();
     let (mut next_check, mut next_keep_alive, mut needs_relays) =
         (Instant::now(), Instant::now(), false);
-    let mut witnessed = 0;
+    let (mut witnessed, mut has_slept) = (0, false);
     loop {
         let current = addresses();
-        if current != contact.addresses {
+        // Whatever the host was connected to before it slept has long given it up.
+        if current != contact.addresses || has_slept {
             tracing::info!("this site is now at {}", current.join(", "));
             (contact.addresses, next_check) = (current, Instant::now());
             announce(network, &key, &mut contact);
@@ -168,6 +172,9 @@ pub async fn run(
             next_keep_alive = Instant::now() + if has_lost_one { TICK } else { KEEP_ALIVE };
         }
         announce(network, &key, &mut contact);
+        // Only the wall clock goes on while a host sleeps.
+        let before = SystemTime::now();
         time::sleep(TICK).await;
+        has_slept = before.elapsed().is_ok_and(|gone| gone > KEEP_ALIVE);
     }
 }

@@ -121,6 +121,10 @@ impl Home {
         this
     }
 
+    pub fn site(&self) -> &SiteName {
+        &self.site
+    }
+
     pub fn job(&self, number: u64) -> Option<&Job> {
         self.jobs.get(&number)
     }
@@ -370,7 +374,9 @@ impl Home {
 
     fn learn(&mut self, spec: &Spec, tried: &Try) {
         let endings = tried.endings();
-        let has_run = |ending: &Ending| !matches!(ending, Ending::Cancelled | Ending::Lost(_));
+        let has_run = |ending: &Ending| {
+            !matches!(ending, Ending::Cancelled | Ending::Preempted(_) | Ending::Lost(_))
+        };
         if tried.ended_at().is_some() && !endings.is_empty() && endings.iter().all(has_run) {
             let stretch =
                 spec.span.filter(|_| tried.legs.len() > 1).map_or(1.0, |span| span.stretch);
@@ -471,12 +477,16 @@ impl Home {
     }
 
     /// A batch should take half its window, and no more than its share of the array. A task
-    /// may change its inputs, so one with inputs runs alone.
+    /// may change its inputs, so one with inputs or a checkpoint runs alone.
     fn batch_size(job: &Job) -> u32 {
         let tasks = job
             .spec()
             .array
-            .filter(|_| job.spec().ask.machines() == 1 && job.spec().launch.inputs.is_none())
+            .filter(|_| {
+                job.spec().ask.machines() == 1
+                    && job.spec().launch.inputs.is_none()
+                    && job.spec().launch.checkpoint.is_none()
+            })
             .unwrap_or(1);
         let quick =
             job.tasks.mean_time().map_or(1.0, |mean| BATCH_WINDOW.div_duration_f64(mean) / 2.0);

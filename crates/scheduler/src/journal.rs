@@ -23,6 +23,7 @@ pub enum Key {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "most changes are saves")]
 pub enum Change {
     Save(Record),
     Forget(Key),

@@ -22,7 +22,7 @@ pub use journal::{Change, Key, Record};
 pub use protocol::{Host, Message, Placement, Serial, TicketId, Unit};
 pub use provider::{
     Forecast, Inventory, Load, LocalTerms, PilotJob, PilotNews, Policy, Provider, Queueing, Run,
-    Vacancy,
+    Vacancy, Withheld,
 };
 
 use gridlore_model::{
@@ -39,7 +39,10 @@ pub type Time = Duration;
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
 
 pub enum Event {
+    /// If it names a user of a third site, the caller has checked that the sender may act for them.
     Message(SiteName, Message),
+    /// One that has failed that check.
+    Unvouched(SiteName, Message),
     /// Where a job could run now.
     Candidates(u64, Arc<Candidates>),
     Cancel(u64),
@@ -181,6 +184,7 @@ impl Scheduler {
                     Message::Pong => {}
                 }
             }
+            Event::Unvouched(from, message) => provider::turn_away(&from, message, turn),
             Event::Candidates(job, candidates) => home.set_candidates(job, candidates, turn),
             Event::Cancel(job) => home.cancel(job, turn),
             Event::Closed(attempt, early) => provider.close(&attempt, early, turn),

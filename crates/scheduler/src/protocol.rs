@@ -1,7 +1,7 @@
 //! What a job's home and its candidate sites say to each other. Every message can be repeated safely.
 
 use gridlore_model::{
-    SiteName,
+    SiteName, UserName,
     job::{Ask, Attempt, Ending, JobId, Launch},
 };
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,10 @@ pub struct Placement {
     pub cores: u32,
     /// `None` on a machine that states no memory.
     pub memory: Option<u64>,
+    /// In MiB.
+    pub disk: u32,
+    /// Whether it may use the host's own network.
+    pub is_open: bool,
     /// A bit for each of the machine's GPUs.
     pub gpus: u128,
 }
@@ -36,11 +40,17 @@ pub struct Host {
     pub site: SiteName,
     pub machine: SmolStr,
     pub group: SmolStr,
+    pub is_open: bool,
 }
 
 impl Placement {
     pub fn host(&self, site: &SiteName) -> Host {
-        Host { site: site.clone(), machine: self.machine.clone(), group: self.group.clone() }
+        Host {
+            site: site.clone(),
+            machine: self.machine.clone(),
+            group: self.group.clone(),
+            is_open: self.is_open,
+        }
     }
 }
 
@@ -186,6 +196,18 @@ pub enum Message {
     ToHome(ToHome),
     Ping,
     Pong,
+}
+
+impl Message {
+    /// The user for whom it asks something of a site.
+    pub fn user(&self) -> Option<&UserName> {
+        match self {
+            Self::ToSite(ToSite::Ticket(Ticket { ask, .. }) | ToSite::Inquire { ask, .. }) => {
+                Some(&ask.user)
+            }
+            _ => None,
+        }
+    }
 }
 
 impl From<ToSite> for Message {

@@ -10,9 +10,10 @@ mod outlook;
 mod queue;
 mod runs;
 
+pub(crate) use admission::turn_away;
 pub(crate) use backfill::MAX_OFFERS;
 pub use delegated::{PilotJob, PilotNews};
-pub use inventory::{Inventory, LocalTerms, Policy, Queueing};
+pub use inventory::{Inventory, LocalTerms, Policy, Queueing, Withheld};
 pub use outlook::{Forecast, Load, Vacancy};
 pub use queue::Filed;
 pub use runs::Run;
@@ -58,6 +59,10 @@ impl Provider {
     /// The attempts that hold room here.
     pub fn running(&self) -> impl Iterator<Item = &Run> {
         self.runs.all().filter(|run| run.ended.is_none())
+    }
+
+    pub fn run(&self, attempt: &Attempt) -> Option<&Run> {
+        self.runs.get(attempt).filter(|run| run.ended.is_none())
     }
 
     fn queued(&self) -> usize {
@@ -130,7 +135,7 @@ impl Provider {
                 turn.send(from, ToHome::Outlook(job, question, outlook));
             }
             ToSite::Grant { attempt, hold, launch, tasks } => {
-                if !runs.knows(&attempt)
+                if runs.get(&attempt).is_none()
                     && let Some(granted) = if is_delegated {
                         delegated.grant(&attempt.job, hold, turn)
                     } else {

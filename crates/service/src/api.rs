@@ -7,7 +7,7 @@ use gridlore_model::{
     SiteName, UserName,
     explain::Explanation,
     fit::Degree,
-    job::{Chunk, Ending, JobId, Launch, Resources, Tree},
+    job::{Chunk, Ending, JobId, Launch, Resources, Tree, Usage},
     policy::Guests,
     shape::Shapes,
     why::Chain,
@@ -56,7 +56,10 @@ calls! {
     Terms => TermsAnswer,
     Sparql => SparqlAnswer,
     Submit => Submitted,
-    ListJobs => Vec<JobStatus>,
+    ListJobs => Jobs,
+    Exec => ExecOutput,
+    ListFiles => Outputs,
+    Pause => Paused,
     GetJob => JobStatus,
     Attach => (),
     Cancel => JobStatus,
@@ -121,6 +124,11 @@ pub struct Info {
     pub banned: Vec<Guests>,
     /// As host lists, with those that Slurm has out of use.
     pub drained: Vec<String>,
+    /// Why no guest starts.
+    pub pause: Option<String>,
+    /// What others are using of the host.
+    pub outside: Vec<String>,
+    pub is_client: bool,
     pub confinement: Result<(), String>,
     pub running_jobs: usize,
     pub stored_bytes: u64,
@@ -359,6 +367,9 @@ pub enum Machines {
 
 #[derive(Serialize, Deserialize)]
 pub struct Submit {
+    /// The member that is to keep the job, if not the usual one.
+    pub home: Option<SiteName>,
+    pub no_restart: bool,
     pub machines: Machines,
     /// Of each machine.
     pub resources: Resources,
@@ -384,6 +395,12 @@ pub struct Submitted {
 #[derive(Serialize, Deserialize)]
 pub struct ListJobs {
     pub most_ended: usize,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Jobs {
+    pub jobs: Vec<JobStatus>,
+    pub gaps: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -438,6 +455,20 @@ pub struct JobStatus {
     pub started: Option<SystemTime>,
     pub ended: Option<(SystemTime, Ending)>,
     pub reason: Option<String>,
+    /// How often a site has taken its machine back.
+    pub preemptions: u32,
+    pub checkpoint: Option<Checkpoint>,
+    /// Of the ranks whose sites have said, by their numbers.
+    pub usage: Vec<(u32, Usage)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub folder: String,
+    /// When its home last got it, and its size.
+    pub saved: Option<(SystemTime, u64)>,
+    /// Why it is not being saved.
+    pub trouble: Option<String>,
 }
 
 impl JobStatus {
@@ -477,13 +508,13 @@ pub struct Output {
     pub is_done: bool,
 }
 
-/// Asks which of these the site's store lacks for the caller.
+/// Asks which of these the store of a job's home lacks for the caller.
 #[derive(Serialize, Deserialize)]
-pub struct Missing(pub Vec<Chunk>);
+pub struct Missing(pub Option<SiteName>, pub Vec<Chunk>);
 
-/// Puts chunks of the caller's inputs into the site's store.
+/// Puts chunks of the caller's inputs into the store of a job's home.
 #[derive(Serialize, Deserialize)]
-pub struct Deposit(pub Vec<ByteBuf>);
+pub struct Deposit(pub Option<SiteName>, pub Vec<ByteBuf>);
 
 #[derive(Serialize, Deserialize)]
 pub struct ListOutputs(pub String);
@@ -525,3 +556,53 @@ pub struct SetDrained(pub Vec<String>, pub bool);
 
 #[derive(Serialize, Deserialize)]
 pub struct Leave;
+
+/// Runs a command in a running job's sandbox, or goes on reading its output.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Exec {
+    pub id: String,
+    pub rank: u32,
+    /// Chosen by the caller, so that asking again runs nothing again.
+    pub number: u64,
+    pub command: Vec<String>,
+    /// Once it has begun, in which attempt.
+    pub attempt: Option<u32>,
+    pub offsets: [u64; 2],
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ExecOutput {
+    pub attempt: u32,
+    pub streams: [ByteBuf; 2],
+    pub ending: Option<Ending>,
+}
+
+/// Asks where a path of a job may be: in its working folder while it runs, and else in its outputs or its checkpoint.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ListFiles {
+    pub id: String,
+    pub rank: u32,
+    pub path: String,
+    /// Chosen by the caller, so that asking again reads nothing again.
+    pub number: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Pause {
+    Begin {
+        lasting: Option<Duration>,
+        /// Whether the guests that are running must go.
+        is_now: bool,
+        grace: Option<Duration>,
+    },
+    End,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Paused {
+    pub reason: Option<String>,
+    pub until: Option<SystemTime>,
+    /// How many guests' jobs are running, and how long they have if they must go.
+    pub guests: usize,
+    pub grace: Option<Duration>,
+}

@@ -9,7 +9,7 @@ use std::{
     io::Write,
     os::unix::fs::OpenOptionsExt,
     path::PathBuf,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -24,12 +24,14 @@ pub struct Audit {
     refusals: Mutex<(Instant, u64)>,
 }
 
-fn about(run: &Run) -> Value {
-    let (mut command, launch) = (
-        shlex::try_join(run.launch.command.iter().map(String::as_str)).unwrap_or_default(),
-        &run.launch,
-    );
+fn quoted(words: &[String]) -> String {
+    let mut command = shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default();
     command.truncate(command.floor_char_boundary(MAX_COMMAND_BYTES));
+    command
+}
+
+fn about(run: &Run) -> Value {
+    let (command, launch) = (quoted(&run.launch.command), &run.launch);
     json!({
         "job": run.attempt.job.to_string(),
         "attempt": run.attempt.number,
@@ -73,7 +75,7 @@ impl Audit {
 
     /// `job` is `None` for one that was refused as it was submitted here.
     pub fn refused(&self, job: Option<&JobId>, user: &UserName, reason: &str) {
-        let (since, count) = &mut *self.refusals.lock().unwrap_or_else(PoisonError::into_inner);
+        let (since, count) = &mut *crate::lock(&self.refusals);
         let mut unlisted = 0;
         if since.elapsed() > Duration::from_secs(60) {
             (unlisted, *since, *count) =
@@ -86,7 +88,13 @@ impl Audit {
         }
     }
 
+    pub fn visited(&self, run: &Run, command: &[String]) {
+        let mut line = about(run);
+        line["command"] = quoted(command).into();
+        self.write("exec", line);
+    }
+
     pub fn act(&self, admin: &Caller, act: &str, subjects: &[impl ToString]) {
-        self.write(act, json!({ "by": admin.account, "subjects": subjects.iter().map(ToString::to_string).collect::<Value>() }));
+        self.write(act, json!({ "by": admin.user.account, "subjects": subjects.iter().map(ToString::to_string).collect::<Value>() }));
     }
 }

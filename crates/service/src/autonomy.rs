@@ -4,7 +4,7 @@ use crate::{
     Error, Peer, Result,
     api::{SetBanned, SetDrained, SetGuests},
     control::Caller,
-    settings::{self, Settings},
+    settings::{self, GuestNetwork, Settings},
 };
 use gridlore_discovery::Content;
 use gridlore_formats::host;
@@ -25,7 +25,7 @@ pub fn expand(lists: &[String]) -> Result<Vec<String>, String> {
 impl Peer {
     /// What other sites are told.
     pub(crate) fn policy(&self) -> JobPolicy {
-        let Settings { jobs, slurm, .. } = &*self.settings.borrow();
+        let Settings { jobs, slurm, network, owner, .. } = &*self.settings.borrow();
         let guests = match slurm {
             Some(slurm) => slurm.users.iter().map(|user| user.who.clone()).collect(),
             None if jobs.stand_in || self.executor.confinement().is_ok() => jobs.guests.clone(),
@@ -35,7 +35,11 @@ impl Peer {
             guests,
             lists_own_users: slurm.is_some(),
             banned: jobs.banned.clone(),
-            runners: if jobs.stand_in || slurm.is_some() {
+            pause: self.owner.pause(),
+            kept_gpus: BTreeSet::from_iter(&owner.keep_gpus).len() as u32,
+            runners: if network.client {
+                Runners::None
+            } else if jobs.stand_in || slurm.is_some() {
                 Runners::All
             } else {
                 Runners::Host(host::name().into())
@@ -50,6 +54,10 @@ impl Peer {
         let out_of_use =
             self.cluster.iter().flat_map(|cluster| cluster.out_of_use(&content.shapes));
         let terms = LocalTerms {
+            withheld: self.owner.withheld(),
+            kept_gpus: self.kept_gpus(&content.shapes),
+            evicts_guests: self.owner.grace().is_some(),
+            is_open_to_guests: settings.jobs.guest_network == GuestNetwork::Host,
             guest_share: settings.jobs.guest_share,
             favours_own_users: settings.jobs.own_first,
             drained: settings.jobs.drained.iter().map(Into::into).chain(out_of_use).collect(),

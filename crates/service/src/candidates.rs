@@ -2,11 +2,13 @@
 
 use crate::{Error, Peer, Result, find::heavy};
 use gridlore_discovery::{Coverage, Found, Trace};
+use gridlore_formats::host;
 use gridlore_model::{
     Expr, Matcher, Shape, SiteName, Truth, UserName,
     fit::{Fit, Ranker},
-    job::{Ask, Demand},
-    policy::JobPolicy,
+    job::{Ask, Demand, Launch},
+    policy::{JobPolicy, Limits},
+    term::gl,
 };
 use gridlore_scheduler::{Candidate, Candidates, Event, Job, Spec};
 use smol_str::SmolStr;
@@ -39,6 +41,7 @@ pub struct Usable<'a> {
     pub limited: BTreeMap<SiteName, JobPolicy>,
     /// On how many machines each site lets one job have these resources.
     most: BTreeMap<&'a SiteName, u32>,
+    paused: BTreeSet<&'a SiteName>,
     pub total: u64,
 }
 
@@ -70,6 +73,7 @@ impl<'a> Usable<'a> {
                     } else if !policy.admits(site, user) {
                         this.closed.entry(site.clone()).or_insert_with(|| remedy(policy, user));
                     } else {
+                        this.paused.extend(policy.pause_for(site, user).map(|_| site));
                         this.willing.entry(site).or_default().push((shape, runners));
                     }
                 }
@@ -84,16 +88,56 @@ impl<'a> Usable<'a> {
         let machines = if is_divisible { 1 } else { demand.machines };
         let least =
             Ask { demands: vec![Demand { machines, ..demand.clone() }], ..(*spec.ask).clone() };
-        self.willing.retain(|site, _| {
+        self.willing.retain(|site, shapes| {
             let Some(policy) = found.view.site(site).map(|record| &record.policy) else {
                 return false;
             };
-            let is_within = policy.limits.excess(&least).is_none()
+            let lent = |shape: &Shape| {
+                shape.gpus().saturating_sub(if spec.ask.user.site == **site {
+                    0
+                } else {
+                    policy.kept_gpus
+                })
+            };
+            let most = shapes
+                .iter()
+                .map(|(shape, _)| lent(shape))
+                .max()
+                .filter(|most| *most < demand.resources.gpus);
+            shapes.retain(|(shape, _)| lent(shape) >= demand.resources.gpus);
+            let policy = JobPolicy {
+                limits: Limits { gpus: most.or(policy.limits.gpus), ..policy.limits },
+                runs_images: policy.runs_images,
+                ..JobPolicy::default()
+            };
+            let is_within = most.is_none()
+                && policy.limits.excess(&least).is_none()
                 && (spec.launch.image.is_none() || policy.runs_images);
             self.most.insert(site, policy.limits.machines_with(demand.resources));
             self.limited.extend((!is_within).then(|| ((*site).clone(), policy.clone())));
             is_within
         });
+        self
+    }
+
+    /// Leaves out the hosts whose probe has not found the job's program, if another site may have it.
+    fn with_program(mut self, found: &Found, launch: &Launch) -> Self {
+        let is_probed = |program: &&String| {
+            launch.image.is_none() && host::PROGRAMS.split(' ').any(|known| known == *program)
+        };
+        let Some(program) = launch.command.first().filter(is_probed) else { return self };
+        let may_have = |site: &SiteName, shapes: &Runners| {
+            let is_host =
+                found.view.site(site).is_some_and(|record| record.policy.runners.only().is_some());
+            !is_host
+                || shapes.iter().any(|(shape, _)| {
+                    let mut listed = shape.thing.values_of(&gl::SOFTWARE).peekable();
+                    listed.peek().is_none() || listed.any(|name| name.text() == Some(program))
+                })
+        };
+        if self.willing.iter().any(|(site, shapes)| may_have(site, shapes)) {
+            self.willing.retain(|site, shapes| may_have(site, shapes));
+        }
         self
     }
 
@@ -116,6 +160,8 @@ impl<'a> Usable<'a> {
                 .map(|(shape, names)| u64::from(shape.cores.unwrap_or(1)) * names.len() as u64)
                 .sum(),
             ask: None,
+            lacks: 0,
+            is_paused: self.paused.contains(*site),
         };
         self.willing.iter().zip(&fits).map(candidate).collect()
     }
@@ -145,7 +191,8 @@ impl Peer {
         }
         let usable = found.iter().zip(demands).map(|(found, demand)| {
             Ok(Usable::of(found, &demand.filter, &spec.ask.user)?
-                .within_limits(found, spec, demand))
+                .within_limits(found, spec, demand)
+                .with_program(found, &spec.launch))
         });
         let mut usable: Vec<Usable> = usable.collect::<Result<_>>()?;
         if let Some(unmet) = usable.iter().position(|usable| usable.willing.is_empty()) {
@@ -187,6 +234,7 @@ impl Peer {
                 spec.span.is_some(),
                 launch.image.is_some(),
                 &launch.inputs,
+                launch.command.first(),
                 spec.bounds.is_some().then_some(number),
             );
             let (_, numbers, any_waits) = alike.entry(key).or_insert((spec, Vec::new(), false));

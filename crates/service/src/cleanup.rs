@@ -7,7 +7,7 @@ use std::{collections::HashSet, fs, sync::Arc, time::Duration};
 const EVERY: Duration = Duration::from_secs(600);
 
 impl Peer {
-    /// The inputs of this site's jobs that have not ended stay.
+    /// The inputs and checkpoints of this site's jobs that have not ended stay.
     pub(crate) async fn trim_store(self: &Arc<Self>) -> Result<()> {
         let _turn = self.files.turn("trim").await;
         let inputs = |scheduler: &Scheduler, _| {
@@ -16,7 +16,8 @@ impl Peer {
                 .filter_map(|(_, spec)| Some((spec.ask.user.clone(), spec.launch.inputs.clone()?)))
                 .collect::<HashSet<_>>()
         };
-        let needed = self.scheduling.read(inputs).await;
+        let mut needed = self.scheduling.read(inputs).await;
+        needed.extend(self.prune_checkpoints().await?);
         let keep = self.settings.borrow().files.keep();
         self.files.spreading().retain(|key, spreading| {
             needed.contains(key) || spreading.since.is_some_and(|since| since.elapsed() < EVERY)
@@ -41,7 +42,11 @@ impl Peer {
     pub(crate) async fn keep_tidy(self: Arc<Self>) -> Result<()> {
         loop {
             let running = |scheduler: &Scheduler, _| {
-                scheduler.provider().running().map(|run| run.attempt.clone()).collect::<Vec<_>>()
+                scheduler
+                    .provider()
+                    .running()
+                    .map(|run| (run.attempt.clone(), run.ask.user.clone()))
+                    .collect::<Vec<_>>()
             };
             let (running, limits) =
                 (self.scheduling.read(running).await, self.settings.borrow().files.clone());
@@ -50,8 +55,9 @@ impl Peer {
                 attempts.prune(
                     limits.keep(),
                     limits.logs(),
-                    &running.iter().map(|attempt| attempts.folder(attempt)).collect(),
+                    &running.iter().map(|(attempt, _)| attempts.folder(attempt)).collect(),
                 );
+                peer.trim_caches(running.iter().map(|(_, user)| user));
                 for list in fs::read_dir(peer.site.folder.path().join(LISTS))
                     .into_iter()
                     .flatten()

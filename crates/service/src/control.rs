@@ -4,11 +4,11 @@ use crate::{
     Context, Error, Folder, Peer, Result,
     api::{self, FORMAT, Request},
     folder::SOCKET,
-    site::encode_reply,
+    site::{decode_reply, encode_reply},
 };
 use gridlore_executor::with_socket_path;
 use gridlore_model::{UserName, codec};
-use gridlore_scheduler::Event;
+
 use serde::de::DeserializeOwned;
 use smol_str::SmolStr;
 use std::{fs, io, os::unix::fs::PermissionsExt, sync::Arc};
@@ -25,21 +25,16 @@ const MAX_USER_CONNECTIONS: usize = 4096;
 
 #[derive(Clone)]
 pub struct Caller {
-    pub account: SmolStr,
+    pub user: UserName,
     /// Whether it is root, or the account that runs the peer.
     pub is_admin: bool,
 }
 
 impl Caller {
-    pub fn at(&self, site: &gridlore_model::SiteName) -> UserName {
-        UserName { account: self.account.clone(), site: site.clone() }
-    }
-
     pub fn may_see(&self, owner: &UserName) -> bool {
-        self.is_admin || owner.account == self.account
+        self.is_admin || *owner == self.user
     }
 }
-
 pub fn account_name(uid: u32) -> SmolStr {
     let user = nix::unistd::User::from_uid(uid.into()).ok().flatten();
     user.map_or_else(|| format!("uid{uid}"), |user| user.name).into()
@@ -95,11 +90,14 @@ impl Peer {
                 } else {
                     tokio::task::block_in_place(|| account_name(uid))
                 };
-                let mut attached = Vec::new();
-                let _ = peer.converse(stream, &Caller { account, is_admin }, &mut attached).await;
+                let (caller, mut attached) = (
+                    Caller { user: UserName { account, site: peer.name().clone() }, is_admin },
+                    Vec::new(),
+                );
+                let _ = peer.converse(stream, &caller, &mut attached).await;
                 // Not reached when the peer stops, which must cancel nothing.
                 for job in attached {
-                    peer.scheduling.handle(Event::Cancel(job)).await;
+                    peer.route(&caller, api::Cancel(job).into()).await;
                 }
                 drop(seat);
             });
@@ -110,7 +108,7 @@ impl Peer {
         self: &Arc<Self>,
         mut stream: UnixStream,
         caller: &Caller,
-        attached: &mut Vec<u64>,
+        attached: &mut Vec<String>,
     ) -> io::Result<()> {
         let limit = if caller.is_admin { MAX_ADMIN_REQUEST_BYTES } else { MAX_USER_REQUEST_BYTES };
         loop {
@@ -124,22 +122,26 @@ impl Peer {
                 request => request?,
             };
             // A change is finished even if its caller leaves. Anything else is dropped then.
-            let must_finish = request.is_for_admins() || matches!(request, Request::Submit(_));
+            let must_finish = request.is_for_admins()
+                || matches!(request, Request::Submit(_) | Request::Pause(_));
+            let attaches = matches!(request, Request::Submit(api::Submit { attached: true, .. }));
+            attached.extend(if let Request::Attach(api::Attach(id)) = &request {
+                Some(id.clone())
+            } else {
+                None
+            });
             let mut byte = [0];
             let reply = tokio::select! {
-                reply = self.answer(caller, request, attached) => reply,
+                reply = self.route(caller, request) => reply,
                 _ = stream.read(&mut byte), if !must_finish => return Ok(()),
             };
+            let submitted = attaches.then(|| decode_reply::<api::Submit>(&reply).ok()).flatten();
+            attached.extend(submitted.map(|job| job.id.to_string()));
             stream.write_all(&reply).await?;
         }
     }
 
-    async fn answer(
-        self: &Arc<Self>,
-        caller: &Caller,
-        request: Request,
-        attached: &mut Vec<u64>,
-    ) -> Vec<u8> {
+    pub(crate) async fn answer(self: &Arc<Self>, caller: &Caller, request: Request) -> Vec<u8> {
         if request.is_for_admins() && !caller.is_admin {
             return encode_reply::<api::Attach>(Err(Error::failed(
                 "only the account that runs this site, or root, may do that",
@@ -175,16 +177,18 @@ impl Peer {
             Request::Terms(terms) => encode_reply::<api::Terms>(self.terms(terms).await),
             Request::Sparql(query) => encode_reply::<api::Sparql>(self.sparql(query).await),
             Request::Submit(submit) => {
-                let is_attached = submit.attached;
-                let submitted = self.submit(caller, submit).await;
-                attached.extend(submitted.iter().filter(|_| is_attached).map(|job| job.id.number));
-                encode_reply::<api::Submit>(submitted)
+                encode_reply::<api::Submit>(self.submit(caller, submit).await)
             }
-            Request::Attach(api::Attach(id)) => encode_reply::<api::Attach>(
-                self.job_number(caller, &id).await.map(|(number, _)| attached.push(number)),
-            ),
+            Request::Attach(api::Attach(id)) => {
+                encode_reply::<api::Attach>(self.job_number(caller, &id).await.map(drop))
+            }
+            Request::Exec(exec) => encode_reply::<api::Exec>(self.exec(caller, exec).await),
+            Request::ListFiles(list) => {
+                encode_reply::<api::ListFiles>(self.list_files(caller, list).await)
+            }
+            Request::Pause(pause) => encode_reply::<api::Pause>(self.pause(caller, pause).await),
             Request::ListJobs(list) => {
-                encode_reply::<api::ListJobs>(self.list_jobs(caller, list).await)
+                encode_reply::<api::ListJobs>(Ok(self.list_jobs_everywhere(caller, list).await))
             }
             Request::GetJob(get) => encode_reply::<api::GetJob>(self.get_job(caller, get).await),
             Request::Cancel(cancel) => {

@@ -13,6 +13,8 @@ pub enum ErrorKind {
     Incomplete,
     /// The site's peer is not running, or stopped before it answered.
     PeerDown,
+    /// A job's home, or the site that runs it, does not answer now.
+    Unreachable,
     Failed,
 }
 

@@ -61,6 +61,7 @@ pub struct Executor {
     pub apptainer: Option<std::path::PathBuf>,
     pub path: String,
     pub gpus: Vec<Gpu>,
+    pub lent_programs: Vec<std::path::PathBuf>,
     /// At most one order is waiting for each attempt that holds room here.
     orders: mpsc::UnboundedSender<Order>,
     confinement: Mutex<Result<(), String>>,
@@ -131,6 +132,7 @@ impl Executor {
                     .to_string_lossy()
                     .into(),
                 gpus,
+                lent_programs: host::lent_programs(),
                 orders,
                 confinement: Mutex::new(confinement),
                 news,
@@ -143,13 +145,18 @@ impl Executor {
         self.confinement.lock().map_or(Err("unknown".into()), |confinement| confinement.clone())
     }
 
+    pub fn supervisor(folder: &Folder) -> Option<i32> {
+        let lock = folder.path().join(gridlore_executor::LOCK);
+        gridlore_executor::pid_lock::last_holder(&lock).map(|pid| pid.as_raw_nonzero().get())
+    }
+
     pub fn begin(&self, work: Work) {
         let _ = self.orders.send(Order::Start(Box::new(work)));
     }
 
-    pub fn stop(&self, run: &Run) {
+    pub fn stop(&self, run: &Run, grace: Duration) {
         let tasks = run.tasks.as_ref().map_or(1, |tasks| tasks.len() as u32);
-        let _ = self.orders.send(Order::Stop { attempt: run.attempt.clone(), tasks });
+        let _ = self.orders.send(Order::Stop { attempt: run.attempt.clone(), tasks, grace });
     }
 
     fn read_now(
@@ -265,6 +272,8 @@ impl Peer {
     }
 
     pub(crate) async fn end_run(self: Arc<Self>, attempt: Attempt, endings: Vec<Ending>) {
+        // Until its home hears that it has ended, the next attempt cannot start from an older checkpoint.
+        self.send_last_checkpoint(&attempt).await;
         let ago = self.executor.attempts.ended_ago(&attempt).unwrap_or_default();
         self.scheduling.handle(Event::Ended(attempt.clone(), endings, ago)).await;
         let clear = move |peer: &Self| {

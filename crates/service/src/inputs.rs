@@ -7,15 +7,16 @@ use crate::{
     Context, Peer, Result,
     api::{Deposit, Missing},
     control::Caller,
-    transfer::{Files, Reply, Request, unexpected},
+    transfer::{Files, Reply, Request},
 };
-use gridlore_executor::{NOBODY, remove, working_folder};
+use gridlore_executor::{remove, working_folder};
+use gridlore_files::Manifest;
 use gridlore_model::{SiteName, UserName, job::Tree};
-use gridlore_scheduler::{Candidates, Run, Spec};
+use gridlore_scheduler::{Candidate, Candidates, Run, Spec};
 use std::{
     collections::{BTreeSet, HashMap},
     path::PathBuf,
-    sync::{Arc, MutexGuard, PoisonError},
+    sync::{Arc, MutexGuard},
     time::{Duration, Instant},
 };
 
@@ -23,13 +24,16 @@ const LARGE: u64 = 16 << 20;
 const WIDEN_AFTER: Duration = Duration::from_secs(50);
 /// Inputs go to more sites than this only if the job needs more.
 const MAX_SITES: usize = 8;
-const SLICE_DEADLINE: Duration = Duration::from_secs(300);
+/// So many sites are asked about so many of the chunks, and have so long to answer.
+const SURVEY: (usize, usize, Duration) = (16, 256, Duration::from_millis(500));
 
-/// Where one user's large inputs are.
+/// Where one user's inputs are.
 #[derive(Default)]
 pub struct Spreading {
     have: BTreeSet<SiteName>,
     failed: BTreeSet<SiteName>,
+    /// About how many bytes some sites lacked when a job was submitted.
+    lacks: HashMap<SiteName, u64>,
     /// Where they are going, and how many bytes are there.
     moving: Option<(SiteName, u64)>,
     pub since: Option<Instant>,
@@ -37,7 +41,7 @@ pub struct Spreading {
 
 impl Files {
     pub fn spreading(&self) -> MutexGuard<'_, HashMap<(UserName, Tree), Spreading>> {
-        self.spreading.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.spreading)
     }
 
     pub fn news_of(&self, spec: &Spec) -> Option<String> {
@@ -55,22 +59,17 @@ impl Peer {
     pub(crate) async fn missing(
         self: &Arc<Self>,
         caller: &Caller,
-        Missing(chunks): Missing,
+        Missing(_, chunks): Missing,
     ) -> Result<Vec<bool>> {
-        let user = caller.at(self.name());
-        self.blocking(move |peer| {
-            Ok(chunks.iter().map(|chunk| !peer.files.store.has(&user, chunk)).collect())
-        })
-        .await
+        Ok(self.holds(caller.user.clone(), chunks).await?.into_iter().map(|has| !has).collect())
     }
-
     pub(crate) async fn deposit(
         self: &Arc<Self>,
         caller: &Caller,
-        Deposit(bodies): Deposit,
+        Deposit(_, bodies): Deposit,
     ) -> Result<()> {
         let chunks = bodies.into_iter().map(|body| (gridlore_files::chunk(&body), body.into_vec()));
-        self.store(&caller.at(self.name()), chunks.collect()).await
+        self.store(&caller.user, chunks.collect()).await
     }
 
     pub(crate) async fn require_stored(self: &Arc<Self>, user: UserName, tree: Tree) -> Result<()> {
@@ -103,18 +102,66 @@ impl Peer {
             .await
     }
 
-    /// Those of a job's candidates that have its inputs. If it `waits`, they may be sent to another.
+    /// Asks the likeliest sites how much of a job's inputs they have from earlier jobs.
+    pub(crate) async fn survey_inputs(&self, spec: &Spec, candidates: &Candidates) {
+        let (Some(tree), user) =
+            (spec.launch.inputs.clone().filter(|_| candidates.sites.len() > 1), &spec.ask.user)
+        else {
+            return;
+        };
+        let manifest =
+            tokio::task::block_in_place(|| self.files.manifest(user, &tree)).unwrap_or_default();
+        // Each stands for an equal share of the bytes.
+        let (stride, mut before, mut sample) =
+            (tree.bytes.div_ceil(SURVEY.1 as u64).max(1), 0, Vec::new());
+        for chunk in manifest.chunks() {
+            before += u64::from(chunk.length);
+            sample.resize(before.div_ceil(stride) as usize, *chunk);
+        }
+        let mut sites: Vec<_> =
+            candidates.sites.iter().filter(|site| site.site != *self.name()).collect();
+        sites.sort_by_key(|site| (site.rank(), std::cmp::Reverse(site.cores)));
+        let ask = async |site: &SiteName| {
+            let request = Request::Holds { user: user.clone(), chunks: sample.clone() };
+            let Ok(Some(Reply::Holds(held))) = self.call_files(site, request, SURVEY.2).await
+            else {
+                return (site.clone(), tree.bytes);
+            };
+            (
+                site.clone(),
+                (held.into_iter().filter(|has| !has).count() as u64 * stride).min(tree.bytes),
+            )
+        };
+        let lacks =
+            futures::future::join_all(sites.into_iter().take(SURVEY.0).map(|site| ask(&site.site)))
+                .await;
+        let mut known = self.files.spreading();
+        let spreading = known.entry((user.clone(), tree)).or_default();
+        spreading
+            .have
+            .extend(lacks.iter().filter(|(_, bytes)| *bytes == 0).map(|(site, _)| site.clone()));
+        spreading.lacks.extend(lacks);
+        spreading.since.get_or_insert_with(Instant::now);
+    }
+
+    /// A job's candidates, with what each lacks. Of large inputs, only those that have them, and if the job `waits`, they may be sent to another.
     pub(crate) fn with_inputs(
         self: &Arc<Self>,
         spec: &Spec,
-        all: Candidates,
+        mut all: Candidates,
         waits: bool,
     ) -> Candidates {
-        let Some(tree) = spec.launch.inputs.as_ref().filter(|tree| tree.bytes > LARGE) else {
-            return all;
-        };
+        let Some(tree) = &spec.launch.inputs else { return all };
         let (key, mut known) = ((spec.ask.user.clone(), tree.clone()), self.files.spreading());
         let spreading = known.entry(key.clone()).or_default();
+        for Candidate { site, lacks, .. } in all.sites.iter_mut().filter(|candidate| {
+            candidate.site != *self.name() && !spreading.have.contains(&candidate.site)
+        }) {
+            *lacks = *spreading.lacks.get(site).unwrap_or(&tree.bytes);
+        }
+        if tree.bytes <= LARGE {
+            return all;
+        }
         let has = |site: &SiteName| site == self.name() || spreading.have.contains(site);
         let ready = Candidates {
             sites: all.sites.iter().filter(|candidate| has(&candidate.site)).cloned().collect(),
@@ -126,13 +173,14 @@ impl Peer {
                 .collect(),
         };
         let is_enough = !ready.layouts.is_empty()
-            || (!ready.sites.is_empty() && crate::submit::shortfall(spec, &ready).is_none());
+            || (ready.sites.iter().any(|site| !site.is_paused)
+                && crate::submit::shortfall(spec, &ready).is_none());
         let mut ranked: Vec<_> = all
             .sites
             .iter()
             .filter(|candidate| spec.span.is_some() || candidate.units >= spec.units())
             .collect();
-        ranked.sort_by_key(|candidate| (candidate.tier, std::cmp::Reverse(candidate.cores)));
+        ranked.sort_by_key(|candidate| (candidate.rank(), std::cmp::Reverse(candidate.cores)));
         let sites = ranked
             .into_iter()
             .map(|candidate| &candidate.site)
@@ -154,24 +202,11 @@ impl Peer {
     }
 
     async fn stage(self: Arc<Self>, site: SiteName, key: (UserName, Tree)) {
-        let mut done = 0;
-        let outcome = loop {
-            let request = Request::Stage { user: key.0.clone(), tree: key.1.clone(), done };
-            match self.ask_files(&site, request, SLICE_DEADLINE).await {
-                Ok(Reply::Staged(Some(more))) if more > done => done = more,
-                Ok(Reply::Staged(None)) => break Ok(()),
-                other => break other.and(Err(unexpected())),
-            }
-            // No job needs them any more.
-            let Some(()) = self
-                .files
-                .spreading()
-                .get_mut(&key)
-                .map(|spreading| spreading.moving = Some((site.clone(), done)))
-            else {
-                return;
-            };
+        let request = |done| {
+            self.files.spreading().get_mut(&key)?.moving = Some((site.clone(), done));
+            Some(Request::Stage { user: key.0.clone(), tree: key.1.clone(), done })
         };
+        let outcome = self.push(&site, request).await;
         let mut known = self.files.spreading();
         let spreading = known.entry(key).or_default();
         (spreading.moving, spreading.since) = (None, Some(Instant::now()));
@@ -183,22 +218,34 @@ impl Peer {
         self.files.staged.notify_one();
     }
 
-    /// Gives each rank its own copy of the inputs, below what will be the attempt's folder.
-    pub(crate) async fn place_inputs(self: &Arc<Self>, run: &Run, folder: PathBuf) -> Result<()> {
-        let Some(tree) = run.launch.inputs.clone() else { return Ok(()) };
-        let (user, job, ranks) = (run.ask.user.clone(), &run.attempt.job, run.placements.len());
-        self.pull(&job.home, &user, Some(job.number), &tree).await?;
-        let is_confined = run.pilot.is_some() || self.executor.confinement().is_ok();
-        let owner = (rustix::process::geteuid().is_root() && is_confined).then_some(NOBODY);
+    /// Gives each rank its own copy of the inputs and its last checkpoint, below what will be the attempt's folder.
+    pub(crate) async fn place_inputs(
+        self: &Arc<Self>,
+        run: &Run,
+        folder: PathBuf,
+    ) -> Result<Manifest> {
+        let (user, job, launch) = (run.ask.user.clone(), &run.attempt.job, run.launch.clone());
+        let checkpoints = self.last_checkpoints(run).await?;
+        for tree in launch.inputs.iter().chain(checkpoints.iter().flatten()) {
+            self.pull(&job.home, &user, Some(job.number), tree).await?;
+        }
+        let owner = self.job_account(run);
         let unpack = move |peer: &Self| {
             peer.executor.attempts.make_root()?;
-            let manifest = peer.files.manifest(&user, &tree)?;
-            (0..ranks).map(|position| working_folder(&folder, position)).try_for_each(|work| {
+            let read =
+                |tree: Option<&Tree>| tree.map(|tree| peer.files.manifest(&user, tree)).transpose();
+            let inputs = read(launch.inputs.as_ref())?.unwrap_or_default();
+            for (position, checkpoint) in checkpoints.iter().enumerate() {
+                let (work, mut manifest) = (working_folder(&folder, position), inputs.clone());
+                if let Some(path) = &launch.checkpoint {
+                    manifest.restore(path, read(checkpoint.as_ref())?)?;
+                }
                 remove(&work).and_then(|()| std::fs::create_dir_all(&work))?;
                 gridlore_files::unpack(&manifest, &work, owner, &mut |chunk| {
                     peer.files.store.get(&user, chunk)
-                })
-            })
+                })?;
+            }
+            Ok(inputs)
         };
         self.blocking(move |peer| unpack(peer).map_err(crate::transfer::of_disk)).await
     }

@@ -1,9 +1,12 @@
 //! Answers as JSON, for every interface. Sizes are bytes, rates bit/s, and instants RFC 3339.
 
-use crate::api::{Answer, GroupsAnswer, Info, JobStatus, Match, Matches, SiteState, Sites};
+use crate::api::{
+    Answer, Checkpoint, GroupsAnswer, Info, JobStatus, Match, Matches, SiteState, Sites,
+};
 use gridlore_discovery::{Coverage, TraceStep};
 use gridlore_model::{
-    Part, PartKind, Shape, SiteName, explain::Explanation, hostlist, shape::Author, term::gl,
+    Part, PartKind, Shape, SiteName, explain::Explanation, hostlist, job::Usage, shape::Author,
+    term::gl,
 };
 use gridlore_scheduler::{Load, Placement};
 use serde::{
@@ -26,7 +29,12 @@ struct Parts<'a>(&'a Shape, PartKind);
 
 #[derive(Serialize)]
 struct PartView<'a> {
-    model: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    model: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    size: Option<u64>,
     count: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     memory: Option<u64>,
@@ -43,7 +51,14 @@ impl Serialize for Parts<'_> {
                 if of == self.1 { part.thing.number(property) } else { None }
             };
             PartView {
-                model: part.label(),
+                model: (self.1 != PartKind::Data).then(|| part.label()),
+                name: (self.1 == PartKind::Data).then(|| part.label()),
+                size: self
+                    .1
+                    .is_storage()
+                    .then(|| part.thing.number(&gl::SIZE))
+                    .flatten()
+                    .map(|bytes| bytes as u64),
                 count: part.count,
                 memory: number(PartKind::Gpu, &gl::MEMORY).map(|bytes| bytes as u64),
                 capability: number(PartKind::Gpu, &gl::CAPABILITY),
@@ -66,8 +81,14 @@ impl Serialize for Machine<'_> {
         map.serialize_entry("memory", &shape.memory)?;
         map.serialize_entry("gpus", &shape.gpus())?;
         map.serialize_entry("disk", &shape.disk)?;
-        for kind in PartKind::ALL {
+        for kind in PartKind::ALL
+            .into_iter()
+            .filter(|kind| !kind.is_storage() || shape.parts_of(*kind).next().is_some())
+        {
             map.serialize_entry(kind.word(), &Parts(shape, kind))?;
+        }
+        if let Some(version) = shape.thing.number(&gl::CUDA) {
+            map.serialize_entry("cuda", &version)?;
         }
         if let Some(degree) = about.degree {
             map.serialize_entry("degree", degree.name())?;
@@ -192,6 +213,17 @@ pub fn instant(time: SystemTime) -> String {
     jiff::Timestamp::try_from(time).map_or(String::new(), |time| format!("{time:.3}"))
 }
 
+fn usage((rank, usage): &(u32, Usage)) -> Value {
+    json!({
+        "rank": rank,
+        "cores": (f64::from(usage.cores) * 100.0).round() / 100.0,
+        "cpu_seconds": usage.cpu_time.as_secs_f64(),
+        "memory": usage.memory,
+        "peak_memory": usage.peak_memory,
+        "gpus": usage.gpus,
+    })
+}
+
 pub fn job(status: &JobStatus) -> Value {
     let placement = status.ranks.first().map(|(_, placement)| placement);
     let rank = |(site, placement): &(SiteName, Placement)| {
@@ -228,6 +260,14 @@ pub fn job(status: &JobStatus) -> Value {
         "batch": status.batch,
         "retries": status.retries[1],
         "retries_used": status.retries[0],
+        "evictions": status.preemptions,
+        "checkpoint": status.checkpoint.as_ref().map(|Checkpoint { folder, saved, trouble }| json!({
+            "folder": folder,
+            "saved": saved.map(|(at, _)| instant(at)),
+            "bytes": saved.map(|(_, bytes)| bytes),
+            "trouble": trouble,
+        })),
+        "usage": status.usage.iter().map(usage).collect::<Value>(),
         "time_limit": status.limit.as_secs_f64(),
         "submitted": instant(status.submitted),
         "started": status.started.map(instant),
@@ -252,6 +292,7 @@ pub fn sites(Sites { coverage, sites }: &Sites) -> Value {
             "gpus_used": figure(|load| load.gpus[0]),
             "running": figure(|load| load.running),
             "queued": figure(|load| load.queued),
+            "paused": site.load.as_ref().map(|load| &load.pause),
         })
     };
     json!({ "complete": coverage.is_complete(), "gaps": coverage.gaps, "sites": sites.iter().map(site).collect::<Value>() })
@@ -276,6 +317,9 @@ pub fn info(info: &Info) -> Value {
         "guests": info.guests,
         "banned": info.banned,
         "drained": info.drained,
+        "paused": info.pause,
+        "outside_use": info.outside,
+        "client": info.is_client,
         "confined": info.confinement.is_ok(),
         "running_jobs": info.running_jobs,
     })

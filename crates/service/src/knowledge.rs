@@ -228,8 +228,10 @@ impl Peer {
             .get(&SOURCES, host::SOURCE_NAME)?
             .is_some_and(|source| host::is_probed(&source));
         let change = match was_probed {
-            // The peer's own host is not one of a cluster's nodes.
-            true if self.cluster.is_some() => Change::Unload(host::SOURCE_NAME.into()),
+            // The peer's own host is not one of a cluster's nodes, and a client offers nothing.
+            true if self.cluster.is_some() || self.settings.borrow().network.client => {
+                Change::Unload(host::SOURCE_NAME.into())
+            }
             _ => Change::Load(Vec::from_iter(was_probed.then(host::placeholder))),
         };
         let revision = self.revise(change, site.imports()?).await;

@@ -181,13 +181,10 @@ impl Peer {
             match <[_; 1]>::try_from(layout) {
                 Ok([(site, own)]) => {
                     let (units, cores) = (ask.machines(), count(&usable[0], &site) as u64);
-                    prospects.candidates.sites.push(Candidate {
-                        site,
-                        tier: 0,
-                        units,
-                        cores,
-                        ask: Some(own),
-                    });
+                    prospects
+                        .candidates
+                        .sites
+                        .push(Candidate { ask: Some(own), ..Candidate::new(site, units, cores) });
                 }
                 Err(layout) => prospects.candidates.layouts.push(layout),
             }

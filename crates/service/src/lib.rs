@@ -4,16 +4,19 @@ pub mod api;
 mod audit;
 mod autonomy;
 mod candidates;
+mod checkpoints;
 mod cleanup;
 mod client;
 mod control;
 mod database;
 pub mod doctor;
+mod environment;
 mod error;
 mod executor;
 mod find;
 mod folder;
 mod groups;
+mod homes;
 mod inputs;
 pub mod json;
 mod knowledge;
@@ -21,10 +24,14 @@ mod layouts;
 mod listen;
 mod live;
 mod logs;
+mod looking;
 mod membership;
 mod ontologies;
 mod outputs;
+mod outside;
+mod owner;
 mod peer;
+mod ranks;
 mod routing;
 mod runs;
 mod scheduling;
@@ -48,4 +55,8 @@ pub use peer::{Peer, Running};
 fn own_program() -> std::path::PathBuf {
     // After an upgrade the old path names a deleted file.
     std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into())
+}
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

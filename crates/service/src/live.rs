@@ -65,7 +65,7 @@ fn implied(filter: &Expr) -> Resources {
         cores: of(Some(gl::CORES)).map(|cores| cores.try_into().unwrap_or(u32::MAX)),
         memory: of(Some(gl::MEMORY)),
         gpus: of(None).map_or(needs_gpus(filter).into(), |gpus| gpus as u32),
-        exclusive: false,
+        ..Resources::default()
     }
 }
 
@@ -145,7 +145,7 @@ impl Peer {
         let (mut clauses, gaps) = self.resolve(&condition, trace).await?;
         let least = implied(&Clause::join(&clauses));
         clauses.extend(resources.clauses());
-        let (filter, user) = (Clause::join(&clauses), caller.at(self.name()));
+        let (filter, user) = (Clause::join(&clauses), caller.user.clone());
         let resources = Resources {
             cores: resources.cores.or(least.cores),
             memory: resources.memory.or(least.memory),
@@ -229,11 +229,14 @@ impl Peer {
     }
 
     pub(crate) async fn list_sites(&self, caller: &Caller) -> Sites {
-        let (view, user) =
-            (self.discovery.view(&mut Trace::default()).await, caller.at(self.name()));
-        let questions = view.sites().map(|record| (record.site.clone(), Question::Load));
+        let (view, user) = (self.discovery.view(&mut Trace::default()).await, caller.user.clone());
+        let roster = self.network.roster().borrow().clone();
+        let is_client =
+            |site| roster.get(site).is_some_and(|member| member.contact.value.is_client);
+        let servers: Vec<_> = view.sites().filter(|record| !is_client(&record.site)).collect();
+        let questions = servers.iter().map(|record| (record.site.clone(), Question::Load));
         let replies = self.ask_owners(questions.collect(), DEADLINE).await;
-        let live = view.sites().zip(replies).map(|(record, (name, reply))| {
+        let live = servers.iter().zip(replies).map(|(record, (name, reply))| {
             let machines = record.pages.iter().map(|page| u64::from(page.blob.machines)).sum();
             let load = if let Some(Reply::Load(load)) = reply { Some(load) } else { None };
             SiteState { offer: Some((machines, record.policy.admits(&name, &user))), name, load }

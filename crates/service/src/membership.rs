@@ -62,7 +62,7 @@ impl Site {
         let mut members: Vec<_> = roster.members().collect();
         members.sort_by_key(|member| {
             (
-                !member.contact.value.dialable,
+                !member.contact.value.dialable || member.contact.value.is_client,
                 member.name() != self.name(),
                 !running.contains(member.name()),
             )

@@ -21,19 +21,18 @@ use std::{
     fs,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 /// For each rank at a site, its files and what was left out.
 pub type Left = Vec<(Tree, Vec<String>)>;
 
-const FORMAT: u8 = 1;
+pub const FORMAT: u8 = 1;
 /// The folder in which a home keeps what each site said was left.
 pub const LISTS: &str = "outputs";
-const PACKING: Duration = Duration::from_secs(3600);
+
 const AT_ONCE: usize = 16;
 
-fn saved(path: &Path) -> Option<Left> {
+pub fn saved(path: &Path) -> Option<Left> {
     codec::decode(FORMAT, &fs::read(path).ok()?).ok()
 }
 
@@ -47,7 +46,7 @@ impl Peer {
     ) -> Result<Left> {
         let _turn = self.files.turn(&attempt).await;
         let work = move |peer: &Self| {
-            let (attempts, store) = (&peer.executor.attempts, &peer.files.store);
+            let attempts = &peer.executor.attempts;
             let folder = attempts.folder(&attempt);
             if let Some(left) = saved(&folder.join("outputs")) {
                 return Ok(left);
@@ -55,9 +54,7 @@ impl Peer {
                 return Err(Error::failed("its files are no longer kept"));
             }
 
-            let mut keep = |chunk, bytes: &[u8]| {
-                if store.has(&user, &chunk) { Ok(()) } else { store.adopt(&user, &chunk, bytes) }
-            };
+            let mut keep = peer.files.adopter(&user);
             let left = working_folders(&folder)
                 .map(|work| pack(&work, &paths, Origin::Job, &mut keep))
                 .collect::<Result<Left, _>>()
@@ -85,7 +82,7 @@ impl Peer {
             return Ok(left);
         }
         let Reply::Outputs(left) =
-            self.ask_files(&site, Request::Outputs { attempt, user, paths }, PACKING).await?
+            self.ask_files(&site, Request::Outputs { attempt, user, paths }).await?
         else {
             return Err(unexpected());
         };

@@ -4,11 +4,15 @@ use crate::{
     Context, Error, Folder, Result,
     api::{Impair, Info},
     audit::Audit,
+    checkpoints::Checkpoints,
     control,
     database::Batch,
     executor::Executor,
+    homes::Homes,
     knowledge::{Knowledge, Outline},
     ontologies::Parsed,
+    owner::Owner,
+    ranks::Ranks,
     routing::Router,
     scheduling::Scheduling,
     settings::Settings,
@@ -52,6 +56,10 @@ pub struct Peer {
     pub(crate) cluster: Option<Cluster>,
     pub(crate) files: Files,
     pub(crate) audit: Audit,
+    pub(crate) homes: Homes,
+    pub(crate) owner: Owner,
+    pub(crate) checkpoints: Checkpoints,
+    pub(crate) ranks: Ranks,
     /// Locked for the whole of each change.
     pub(crate) knowledge: Mutex<Knowledge>,
     pub(crate) outline: watch::Sender<Outline>,
@@ -109,7 +117,7 @@ impl Peer {
         let (bound, network_settings) =
             (listener.local_addr().doing("listen")?, settings.network.clone());
         let (executor, supervisor) = Executor::start(folder).await?;
-        let (me, roster) = site.announce(addresses)?;
+        let (me, roster) = site.announce(addresses, settings.network.client)?;
 
         let (generation, key, contacts) =
             (me.generation(), site.identity.key.clone(), site.identity.contacts.clone());
@@ -143,6 +151,10 @@ impl Peer {
                 .map(|slurm| Cluster::new(slurm, &site.identity.key.public())),
             files: Files::new(folder, &settings.files),
             audit: Audit::new(folder),
+            homes: Homes::open(&site)?,
+            owner: Owner::open(&site, &settings)?,
+            checkpoints: Checkpoints::open(&site)?,
+            ranks: Ranks::default(),
             settings: watch::Sender::new(settings),
             knowledge: Mutex::default(),
             outline: watch::Sender::default(),
@@ -180,6 +192,8 @@ impl Peer {
         tasks.spawn(peer.clone().follow_imports());
         tasks.spawn(peer.clone().follow_candidates());
         tasks.spawn(peer.clone().keep_tidy());
+        tasks.spawn(peer.clone().follow_owner());
+        tasks.spawn(peer.clone().link_ranks());
         tasks.spawn(peer.clone().follow_slurm());
         tasks.spawn(peer.clone().serve_socket(socket));
         Ok(Running { peer, http: Some(http), tasks, _discovery: discovery_tasks })
@@ -247,7 +261,7 @@ impl Peer {
     }
 
     pub(crate) fn save(&self) -> Result<()> {
-        let mut saved = self.saved_roster.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut saved = crate::lock(&self.saved_roster);
         let roster = self.network.roster().borrow().clone();
         self.site.save_roster(&roster, &saved)?;
         *saved = roster;
@@ -283,6 +297,9 @@ impl Peer {
             connected: traffic.connected,
             machines: inventory.shapes.iter().map(|shape| shape.names.len() as u64).sum(),
             sources,
+            pause: inventory.policy.pause,
+            outside: self.describe_outside_use(),
+            is_client: self.settings.borrow().network.client,
             guests: inventory.policy.guests,
             banned: inventory.policy.banned,
             drained: gridlore_model::hostlist::fold(

@@ -2,11 +2,12 @@
 
 use crate::{Peer, executor::LogRequest, live::Question};
 use gridlore_discovery::{Failure, Ring, Routing};
-use gridlore_model::{SiteName, codec};
+use gridlore_model::{SiteName, UserName, codec, job::Attempt};
 use gridlore_network::{Inbound, Network};
 use gridlore_scheduler::{Event, Message};
-use gridlore_trust::Roster;
+use gridlore_trust::{Mandate, Roster, Signed};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_bytes::ByteBuf;
 use std::{sync::Arc, time::Duration};
 use tokio::sync::{mpsc, watch};
 
@@ -15,13 +16,20 @@ const WIRE_FORMAT: u8 = 1;
 #[derive(Serialize, Deserialize)]
 pub enum PeerRequest {
     Discovery(gridlore_discovery::Request),
-    Scheduling(Vec<Message>),
+    /// With the mandates of the other sites' users that they name.
+    Scheduling(Vec<Message>, Vec<Signed<Mandate>>),
     /// Only the job's home may ask. The reply is a `Result<Chunk, String>`.
     Output(LogRequest),
     /// The reply is a `live::Reply`.
     Live(Question),
-    /// The reply is a `Result<transfer::Reply>`.
-    Files(crate::transfer::Request),
+    /// The reply is an `Option<Result<transfer::Reply>>`, where `None` means "ask again".
+    Files(crate::transfer::Request, Option<Signed<Mandate>>),
+    /// From a user's site to their job's home. The reply is an `Option` of what a caller would get.
+    OnBehalf(Signed<Mandate>, Box<crate::api::Request>),
+    /// Only the job's home may ask. The reply is a `Result<looking::Reply>`.
+    Look(crate::looking::Request),
+    /// From a site that has some of the attempt's ranks, for the others.
+    Packets(Attempt, Vec<ByteBuf>),
     /// From a site that leaves.
     Decree(gridlore_trust::Decree),
 }
@@ -34,6 +42,18 @@ pub async fn call<T: DeserializeOwned>(
 ) -> Result<T, gridlore_network::Failure> {
     let reply = network.call(to, codec::encode(WIRE_FORMAT, request), within).await?;
     codec::decode(WIRE_FORMAT, &reply).map_err(|_| gridlore_network::Failure::Silent)
+}
+
+/// Gives `None` before the caller would give up. The work goes on, for the next call to find done.
+pub async fn within_a_call<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> Option<T> {
+    Some(
+        tokio::time::timeout(gridlore_network::LONGEST_CALL * 4 / 5, tokio::spawn(work))
+            .await
+            .ok()?
+            .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic())),
+    )
 }
 
 pub struct Router {
@@ -54,7 +74,8 @@ fn ring_of(roster: &Roster, old: &Ring) -> Arc<Ring> {
                 .map_or_else(|| gridlore_network::position(member.key()), |known| known.position),
             generation: member.generation(),
             dialable: member.contact.value.dialable,
-            dormant: member.dormant,
+            dormant: member.dormant || member.contact.value.is_client,
+            is_client: member.contact.value.is_client,
         }
     })))
 }
@@ -124,10 +145,21 @@ impl Peer {
                         peer.discovery.routing().catch_up().await;
                         codec::encode(WIRE_FORMAT, &peer.discovery.serve(&from, request).await)
                     }
-                    Ok(PeerRequest::Scheduling(messages)) => {
-                        let events = messages
-                            .into_iter()
-                            .map(move |message| Event::Message(from.clone(), message));
+                    Ok(PeerRequest::Scheduling(messages, mandates)) => {
+                        let mut judged = std::collections::HashMap::new();
+                        let event = |message: Message| {
+                            let mut judge = |user: &UserName| {
+                                *judged
+                                    .entry(user.clone())
+                                    .or_insert_with(|| peer.is_vouched(&from, user, &mandates))
+                            };
+                            match message.user().is_none_or(|user| user.site == from || judge(user))
+                            {
+                                true => Event::Message(from.clone(), message),
+                                false => Event::Unvouched(from.clone(), message),
+                            }
+                        };
+                        let events: Vec<Event> = messages.into_iter().map(event).collect();
                         peer.scheduling.handle_all(events).await;
                         codec::encode(WIRE_FORMAT, &())
                     }
@@ -137,8 +169,20 @@ impl Peer {
                     Ok(PeerRequest::Live(question)) => {
                         codec::encode(WIRE_FORMAT, &peer.answer_live(&from, question).await)
                     }
-                    Ok(PeerRequest::Files(request)) => {
-                        codec::encode(WIRE_FORMAT, &peer.serve_files(&from, request).await)
+                    Ok(PeerRequest::Files(request, mandate)) => {
+                        let serve = async move { peer.serve_files(&from, request, mandate).await };
+                        codec::encode(WIRE_FORMAT, &within_a_call(serve).await)
+                    }
+                    Ok(PeerRequest::OnBehalf(mandate, request)) => codec::encode(
+                        WIRE_FORMAT,
+                        &peer.answer_on_behalf(from, mandate, *request).await,
+                    ),
+                    Ok(PeerRequest::Look(request)) if request.attempt.job.home == from => {
+                        codec::encode(WIRE_FORMAT, &peer.show(request).await)
+                    }
+                    Ok(PeerRequest::Packets(attempt, packets)) => {
+                        peer.ranks.deliver(&from, &attempt, &packets);
+                        codec::encode(WIRE_FORMAT, &())
                     }
                     Ok(PeerRequest::Decree(decree)) => {
                         let _ = reply.send(codec::encode(WIRE_FORMAT, &()));

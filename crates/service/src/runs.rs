@@ -1,15 +1,18 @@
 //! What the supervisor is told of an attempt: each rank's variables, devices and limits.
 
-use crate::{ErrorKind, Peer, script};
-use gridlore_executor::{Extras, Rank, Work};
-use gridlore_formats::host::Gpu;
-use gridlore_model::SiteName;
-use gridlore_scheduler::{Host, Placement, Run};
-use std::{
-    collections::{BTreeSet, HashMap},
-    path::PathBuf,
-    sync::Arc,
+use crate::{
+    ErrorKind, Peer,
+    environment::{CACHE, DATA},
+    script,
 };
+use gridlore_executor::{Extras, Rank, Work, gateway};
+use gridlore_formats::host::Gpu;
+use gridlore_model::{
+    Shape, SiteName,
+    job::{Ending, GRACE},
+};
+use gridlore_scheduler::{Host, Placement, Run};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 /// So that the job is not offered the same room again at once.
 const BEFORE_GIVING_BACK: std::time::Duration = std::time::Duration::from_secs(10);
@@ -28,11 +31,17 @@ pub fn visible(gpus: &[&Gpu]) -> String {
     uuids.map_or_else(|| listed(0..gpus.len()), listed)
 }
 
+fn has_files(run: &Run) -> bool {
+    run.launch.inputs.is_some() || run.launch.checkpoint.is_some()
+}
+
 impl Peer {
     /// It can be repeated: nothing starts twice.
     pub(crate) fn start_run(self: &Arc<Self>, run: &Run) {
         let Some(work) = self.work(run) else { return };
-        if run.launch.inputs.is_none() && run.pilot.is_none() {
+        self.watch_checkpoints(run);
+        let has_gpus = work.ranks.iter().any(|rank| !rank.devices.is_empty());
+        if !has_files(run) && !has_gpus && run.pilot.is_none() {
             return self.executor.begin(work);
         }
         let (peer, run) = (self.clone(), run.clone());
@@ -45,7 +54,9 @@ impl Peer {
                 }
                 None => {
                     let folder = peer.executor.attempts.inputs(&run.attempt);
-                    peer.executor.begin(peer.with_placed_inputs(&run, work, folder).await);
+                    let mut work = peer.with_placed_inputs(&run, work, folder).await;
+                    work.is_given_back |= has_gpus && peer.are_gpus_taken(&run).await;
+                    peer.executor.begin(work);
                 }
             }
         });
@@ -57,12 +68,18 @@ impl Peer {
         mut work: Work,
         folder: PathBuf,
     ) -> Work {
+        if !has_files(run) {
+            return work;
+        }
         match self.place_inputs(run, folder).await {
-            Ok(()) => work.extras.has_inputs = run.launch.inputs.is_some(),
+            Ok(inputs) => {
+                work.extras.has_inputs = true;
+                work.environment.splice(..0, self.python_environment(run, &inputs));
+            }
             Err(error) if error.kind == ErrorKind::Incomplete => {
                 tracing::warn!("{} is given back: {error}", run.attempt);
                 tokio::time::sleep(BEFORE_GIVING_BACK).await;
-                work.is_late = true;
+                work.is_given_back = true;
             }
             Err(error) => {
                 work.extras.failure = Some(format!("its inputs could not be put in place: {error}"))
@@ -71,13 +88,15 @@ impl Peer {
         work
     }
 
-    pub(crate) fn stop_run(&self, run: &Run) {
+    pub(crate) fn stop_run(self: &Arc<Self>, run: &Run) {
+        self.watch_checkpoints(run);
+        let is_preempted = matches!(run.eviction, Some(Ending::Preempted(_)));
+        let grace = self.owner.grace().filter(|_| is_preempted).unwrap_or(GRACE);
         match self.cluster.as_ref().zip(run.pilot) {
-            Some((cluster, pilot)) => _ = cluster.spool(pilot).stop(),
-            None => self.executor.stop(run),
+            Some((cluster, pilot)) => _ = cluster.spool(pilot).stop(grace),
+            None => self.executor.stop(run, grace),
         }
     }
-
     /// The words that run a command in `image`, with the sandbox's folders and GPUs.
     fn container(&self, image: &str, shares: &[PathBuf]) -> Vec<String> {
         let program = self
@@ -96,7 +115,7 @@ impl Peer {
         ]);
         words.extend(["--home", "/job"]);
         words.extend(
-            ["/job", "/tmp"]
+            ["/job", "/tmp", CACHE]
                 .into_iter()
                 .chain(shares.iter().filter_map(|share| share.to_str()))
                 .flat_map(|folder| ["--bind", folder]),
@@ -109,17 +128,20 @@ impl Peer {
             return None;
         };
         let (jobs, is_local) = (self.settings.borrow().jobs.clone(), ask.user.site == *self.name());
-        let own = hosts.iter().enumerate().filter(|(_, host)| host.site == *self.name());
-        let numbers: HashMap<&str, usize> =
-            own.map(|(rank, host)| (host.machine.as_str(), rank)).collect();
+        let (isolation, surroundings) = (self.isolation(run, hosts), self.surroundings(run));
+        let is_linked = isolation.as_ref().is_some_and(|isolation| !isolation.ranks.is_empty());
+        let surroundings =
+            surroundings.map_err(|error| format!("its package cache could not be made: {error}"));
+        let (failure, surroundings) =
+            (surroundings.as_ref().err().cloned(), surroundings.unwrap_or_default());
         let sets_threads = launch.environment.iter().any(|(name, _)| name == "OMP_NUM_THREADS");
         let runs_on_first = launch.script.as_ref().is_some_and(|script| !script.calls_srun());
         let machines =
             hosts.iter().filter(|_| launch.script.is_some()).map(|host| host.machine.as_str());
         let node_list = gridlore_model::hostlist::fold(machines).join(",");
-        let rank = |placement: &Placement| {
+        let rank = |(placement, number): (&Placement, u32)| {
             let (gpus, visible) = self.gpus_of(placement, jobs.stand_in || run.pilot.is_some());
-            let number = numbers.get(placement.machine.as_str()).unwrap_or(&0);
+            let (data, scratch) = self.storage(run, placement, number);
             let own = [
                 ("GRIDLORE_MACHINE", placement.machine.to_string()),
                 ("GRIDLORE_RANK", number.to_string()),
@@ -130,7 +152,7 @@ impl Peer {
             // Libraries would otherwise start a thread for every core of the host.
             let threads = variables([("OMP_NUM_THREADS", placement.cores.to_string())]);
             let slurm = launch.script.iter().flat_map(|script| {
-                script::variables(script, run, hosts, &node_list, *number, placement)
+                script::variables(script, run, hosts, &node_list, number as usize, placement)
             });
             let devices: BTreeSet<_> = gpus.iter().flat_map(|gpu| gpu.devices.clone()).collect();
             Rank {
@@ -140,7 +162,10 @@ impl Peer {
                     .collect(),
                 name: (hosts.len() > 1)
                     .then(|| format!("rank {number} on {} at {}", placement.machine, self.name())),
-                is_idle: *number > 0 && runs_on_first,
+                number,
+                scratch,
+                mounts: [surroundings.mounts.clone(), data].concat(),
+                is_idle: number > 0 && runs_on_first,
                 // In a testnet one host stands in for many machines, and under Slurm that sees to cores.
                 cores: if jobs.stand_in || run.pilot.is_some() { 0 } else { placement.cores },
                 memory: placement.memory,
@@ -154,7 +179,14 @@ impl Peer {
             ("GRIDLORE_SIZE", hosts.len().to_string()),
             ("GRIDLORE_HOSTS", each(&|host| host.machine.to_string())),
             ("GRIDLORE_SITES", each(&|host| host.site.to_string())),
-            ("GRIDLORE_ADDRESSES", each(&|host| self.address_of(&host.site))),
+            (
+                "GRIDLORE_ADDRESSES",
+                if is_linked {
+                    listed((0..hosts.len() as u32).map(gateway::address_of))
+                } else {
+                    each(&|host| self.address_of(&host.site))
+                },
+            ),
         ];
         // A task's index is set where it is started.
         let asked = launch
@@ -172,27 +204,42 @@ impl Peer {
             .flat_map(|script| script.indexes().skip(tasks.start as usize).take(tasks.len()));
         Some(Work {
             extras: Extras {
-                path: self.executor.path.clone(),
+                path: surroundings.path.clone(),
+                failure,
+                checkpoint: launch.checkpoint.clone(),
                 script: launch.script.as_ref().map(|script| script.text.clone()),
                 indexes: indexes.collect(),
                 container: launch
                     .image
                     .iter()
-                    .flat_map(|image| self.container(image, &jobs.shares))
+                    .flat_map(|image| {
+                        self.container(
+                            image,
+                            &[
+                                &jobs.shares[..],
+                                &Vec::from_iter((!launch.data.is_empty()).then(|| DATA.into())),
+                            ]
+                            .concat(),
+                        )
+                    })
                     .collect(),
                 outputs: launch.outputs.clone(),
                 ..Extras::default()
             },
             attempt: attempt.clone(),
             command: launch.command.clone(),
-            environment: user.chain(asked.cloned()).chain(variables(common)).collect(),
-            ranks: placements.iter().map(rank).collect(),
+            environment: user
+                .chain(surroundings.variables.clone())
+                .chain(asked.cloned())
+                .chain(variables(common))
+                .collect(),
+            ranks: placements.iter().zip(run.ranks(self.name())).map(rank).collect(),
             tasks: run.tasks.clone(),
             limit: ask.limit,
-            is_late: self.scheduling.now() > run.booked_until,
+            is_given_back: self.scheduling.now() > run.booked_until,
             trusted: jobs.stand_in
                 || (is_local && self.executor.confinement().is_err() && is_own_account()),
-            network: is_local || jobs.guest_network || (jobs.stand_in && hosts.len() > 1),
+            isolation,
             shares: jobs.shares.clone(),
         })
     }
@@ -209,35 +256,40 @@ impl Peer {
     fn gpus_of(&self, placement: &Placement, stands_in: bool) -> (Vec<&Gpu>, String) {
         let numbers: Vec<usize> =
             (0..128).filter(|device| placement.gpus >> device & 1 == 1).collect();
-        let gpus = if stands_in || numbers.is_empty() {
-            Vec::new()
-        } else {
-            self.host_gpus(&placement.machine, &numbers)
-        };
+        let shape = (!stands_in && !numbers.is_empty())
+            .then(|| self.shape_of(&placement.machine))
+            .flatten();
+        let places = shape.map(|shape| self.host_gpus(&shape)).unwrap_or_default();
+        let gpus: Vec<&Gpu> = numbers
+            .iter()
+            .filter_map(|number| Some(&self.executor.gpus[*places.get(*number)?]))
+            .collect();
         let visible = if gpus.is_empty() { listed(numbers) } else { visible(&gpus) };
         (gpus, visible)
     }
 
-    /// The host's devices for some GPUs of its description. Shapes sort GPUs by kind, and the driver does not.
-    fn host_gpus(&self, machine: &str, numbers: &[usize]) -> Vec<&Gpu> {
-        let shapes = self.outline.borrow().inventory.shapes.clone();
-        let Some(shape) =
-            shapes.iter().find(|shape| shape.names.iter().any(|name| name == machine))
-        else {
-            return Vec::new();
-        };
-        let mut free: Vec<&Gpu> = self.executor.gpus.iter().collect();
+    /// For each GPU of the host's description, its place in the driver's list. Shapes sort GPUs by kind, and the driver does not.
+    pub(crate) fn host_gpus(&self, shape: &Shape) -> Vec<usize> {
+        let mut free: Vec<usize> = (0..self.executor.gpus.len()).collect();
         let described = shape.gpu_devices().map(|part| &shape.parts[part].thing);
-        let devices: Vec<Option<&Gpu>> = described
-            .map(|thing| {
-                let is_alike = |gpu: &&Gpu| {
-                    Some(&*gpu.model) == thing.model()
-                        && gpu.memory.map(|bytes| bytes as f64)
-                            == thing.number(&gridlore_model::term::gl::MEMORY)
-                };
-                (!free.is_empty()).then(|| free.remove(free.iter().position(is_alike).unwrap_or(0)))
-            })
-            .collect();
-        numbers.iter().filter_map(|number| *devices.get(*number)?).collect()
+        let places = described.map_while(|thing| {
+            let is_alike = |place: &usize| {
+                let gpu = &self.executor.gpus[*place];
+                Some(&*gpu.model) == thing.model()
+                    && gpu.memory.map(|bytes| bytes as f64)
+                        == thing.number(&gridlore_model::term::gl::MEMORY)
+            };
+            (!free.is_empty()).then(|| free.remove(free.iter().position(is_alike).unwrap_or(0)))
+        });
+        places.collect()
+    }
+
+    /// Without its names.
+    pub(crate) fn shape_of(&self, machine: &str) -> Option<Shape> {
+        let shapes = self.outline.borrow().inventory.shapes.clone();
+        shapes
+            .iter()
+            .find(|shape| shape.names.iter().any(|name| name == machine))
+            .map(|shape| shape.renamed(Vec::new()))
     }
 }

@@ -13,7 +13,7 @@ use gridlore_model::{SiteName, codec};
 use gridlore_scheduler::{Change, Event, HEARTBEAT, Message, Note, Record, Scheduler, Step, Time};
 use rustix::time::{ClockId, clock_gettime};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, mpsc},
     time::{Duration, SystemTime},
 };
@@ -222,13 +222,22 @@ impl Peer {
             }
             // The protocol repeats whatever is lost.
             for (site, batches) in by_site {
-                let network = self.network.clone();
+                let peer = self.clone();
                 tokio::spawn(async move {
                     for (_, batch) in batches {
+                        let guests: BTreeSet<_> = batch
+                            .iter()
+                            .filter_map(Message::user)
+                            .filter(|user| user.site != *peer.name())
+                            .collect();
+                        let mandates = guests
+                            .into_iter()
+                            .filter_map(|user| peer.homes.mandate(user))
+                            .collect();
                         let _ = routing::call::<()>(
-                            &network,
+                            &peer.network,
                             &site,
-                            &PeerRequest::Scheduling(batch),
+                            &PeerRequest::Scheduling(batch, mandates),
                             MESSAGE_DEADLINE,
                         )
                         .await;

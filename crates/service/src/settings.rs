@@ -3,6 +3,7 @@
 use crate::{Context, Error, Folder, Result};
 use gridlore_formats::{Problem, Source};
 use gridlore_model::{
+    SiteName,
     policy::{Guests, Limits},
     units::{parse_duration, parse_size},
 };
@@ -25,8 +26,10 @@ version = 1
 [jobs]
 # Whose jobs run here besides this site's: "SITE", "USER@SITE" or "*". `gridlore allow` edits this.
 guests = []
-# Whether guests' jobs share this host's network. Otherwise they have none.
-# guest_network = false
+# What guests' jobs can reach: "none", the public "web", or all that the "host" can.
+# guest_network = "web"
+# The member that keeps the jobs that are submitted here, for a host that is not always on.
+# home = "lab"
 # Folders that all jobs may read and write.
 # shares = []
 # The most that one job may have here. There is no limit unless one is set.
@@ -38,6 +41,12 @@ guests = []
 # guest_share = 1.0
 # Whether this site's users go before guests whose jobs have not aged.
 # own_first = false
+
+[owner]
+# The GPUs that guests never get, as nvidia-smi numbers them.
+# keep_gpus = []
+# Guests start only when this host has not been used for this long.
+# idle = "0s"
 
 [scheduler]
 # "adaptive" puts small work first. "easy" and "conservative" serve jobs in order of arrival.
@@ -53,6 +62,7 @@ pub struct Settings {
     pub version: (),
     pub network: Network,
     pub jobs: Jobs,
+    pub owner: Owner,
     pub scheduler: Scheduler,
     pub files: Files,
     pub slurm: Option<Slurm>,
@@ -67,13 +77,19 @@ pub struct Network {
     pub listen: Option<SocketAddr>,
     #[serde(deserialize_with = "addresses")]
     pub advertise: Vec<String>,
+    pub client: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Jobs {
     pub guests: Vec<Guests>,
-    pub guest_network: bool,
+    pub guest_network: GuestNetwork,
+    #[serde(deserialize_with = "addresses_to_reach")]
+    pub guest_reach: Vec<String>,
+    pub exec: Option<bool>,
+    pub home: Option<SiteName>,
+    pub home_for: Vec<Guests>,
     #[serde(deserialize_with = "folders")]
     pub shares: Vec<PathBuf>,
     pub banned: Vec<Guests>,
@@ -91,9 +107,42 @@ pub struct Jobs {
     pub stand_in: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GuestNetwork {
+    None,
+    #[default]
+    Web,
+    Host,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Owner {
+    /// Besides the site's own, those that may pause it.
+    pub accounts: Vec<String>,
+    pub keep_gpus: Vec<usize>,
+    #[serde(deserialize_with = "time")]
+    pub idle: Option<Duration>,
+    #[serde(deserialize_with = "time")]
+    grace: Option<Duration>,
+    watch: Option<Vec<Watched>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Watched {
+    Gpus,
+    Cores,
+    Memory,
+    Disk,
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Files {
+    #[serde(deserialize_with = "size")]
+    packages: Option<u64>,
     #[serde(deserialize_with = "size")]
     cache: Option<u64>,
     #[serde(deserialize_with = "size")]
@@ -208,6 +257,10 @@ fn addresses<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Erro
     })
 }
 
+fn addresses_to_reach<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    checked(input, |all: Vec<String>| all.iter().map(|address| check_address(address)).collect())
+}
+
 fn real_folder(path: PathBuf) -> Result<PathBuf, String> {
     let real = path
         .canonicalize()
@@ -289,7 +342,21 @@ fn loopback<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D
     })
 }
 
+impl Owner {
+    pub fn grace(&self) -> Duration {
+        self.grace.unwrap_or(Duration::from_secs(30))
+    }
+
+    pub fn watches(&self, what: Watched) -> bool {
+        self.watch.as_ref().is_none_or(|watched| watched.contains(&what))
+    }
+}
+
 impl Files {
+    pub fn packages(&self) -> u64 {
+        self.packages.unwrap_or(50 << 30)
+    }
+
     pub fn cache(&self) -> u64 {
         self.cache.unwrap_or(50 << 30)
     }

@@ -124,8 +124,8 @@ fn make(
     let build = || {
         let settings = settings::change(folder, &options.settings)?;
         let (_, addresses) = site.listen_for_peers(&settings.network)?;
-        let (me, roster) = site.announce(addresses.clone())?;
-        let probed = options.describe_host.then(host::placeholder);
+        let (me, roster) = site.announce(addresses.clone(), settings.network.client)?;
+        let probed = (options.describe_host && !settings.network.client).then(host::placeholder);
         let knowledge = site.revise(
             &site.knowledge_sources()?,
             Load(Vec::from_iter(probed)).into(),

@@ -87,14 +87,14 @@ impl Site {
     }
 
     /// Begins a new generation of this site, at these addresses, and returns the roster with it.
-    pub fn announce(&self, addresses: Vec<String>) -> Result<(Member, Roster)> {
+    pub fn announce(&self, addresses: Vec<String>, is_client: bool) -> Result<(Member, Roster)> {
         let saved = self.roster()?;
         // The clock only helps a folder that was restored from a backup to get ahead of its past.
         let clock = gridlore_model::wall_clock().as_secs();
         let generation = saved.get(self.name()).map_or(1, |me| clock.max(me.generation() + 1));
         let me = Member::new(
             self.identity.certificate.clone(),
-            self.identity.key.sign(Contact::new(generation, addresses)),
+            self.identity.key.sign(Contact { is_client, ..Contact::new(generation, addresses) }),
         );
         let mut roster = saved.clone();
         roster.learn(me.clone()).map_err(crate::setup::refused)?;
@@ -162,4 +162,9 @@ impl Site {
 
 pub fn encode_reply<C: Call>(reply: Result<C::Reply>) -> Vec<u8> {
     codec::frame(crate::api::FORMAT, &reply)
+}
+
+pub fn decode_reply<C: Call>(frame: &[u8]) -> Result<C::Reply> {
+    codec::decode::<Result<C::Reply>>(crate::api::FORMAT, frame.get(4..).unwrap_or_default())
+        .doing("read the peer's answer")?
 }

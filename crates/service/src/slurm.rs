@@ -13,12 +13,12 @@ use gridlore_executor::{
     pilot::{Orders, Spool, State},
     remove,
 };
-use gridlore_model::job::Attempt;
+use gridlore_model::job::{Attempt, GRACE};
 use gridlore_scheduler::{Event, Forecast, PilotNews, Run, Scheduler, Serial};
 use gridlore_trust::PublicKey;
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock},
+    sync::{Arc, Mutex, MutexGuard, RwLock},
     time::Duration,
 };
 use tokio::time::{self, Instant};
@@ -68,7 +68,7 @@ impl Cluster {
     }
 
     pub(crate) fn troubles(&self) -> MutexGuard<'_, [Option<String>; 2]> {
-        self.troubles.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.troubles)
     }
 
     fn name(&self, (generation, number): Serial) -> String {
@@ -78,6 +78,10 @@ impl Cluster {
     fn serial(&self, name: &str) -> Option<Serial> {
         let (generation, number) = name.strip_prefix(&self.prefix)?.split_once('-')?;
         generation.parse().ok().zip(number.parse().ok())
+    }
+
+    pub(crate) fn packages(&self) -> std::path::PathBuf {
+        self.settings.spool.join(format!("{}packages", self.prefix))
     }
 
     pub(crate) fn spool(&self, pilot: Serial) -> Spool {
@@ -223,7 +227,7 @@ impl Peer {
             (Some(attempt), true) => {
                 let endings = Vec::from_iter(spool.ending(&state));
                 // A node that has only lost touch with slurmctld may still be running it.
-                let _ = spool.stop();
+                let _ = spool.stop(GRACE);
                 let done: Vec<_> =
                     endings.iter().map(|ending| (ending.clone(), [u64::MAX; 2])).collect();
                 let _ = self.executor.attempts.save_ending(attempt, &done);

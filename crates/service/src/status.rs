@@ -2,7 +2,7 @@
 
 use crate::{
     Error, Peer, Result,
-    api::{Cancel, GetJob, JobStatus, ListJobs, Tasks},
+    api::{Cancel, Checkpoint, GetJob, JobStatus, Tasks},
     control::Caller,
     scheduling::Origin,
 };
@@ -11,7 +11,10 @@ use gridlore_model::{
     job::{Ending, JobId},
 };
 use gridlore_scheduler::{Event, Job, Scheduler, TicketId, Time, Try, Waiting};
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 /// How long one request waits for a job to end.
 const WAIT: Duration = Duration::from_secs(5);
@@ -134,7 +137,7 @@ fn status(
         }
         _ => waiting.reason,
     };
-    let id = JobId { home: spec.ask.user.site.clone(), number: job.submission.number };
+    let id = JobId { home: scheduler.home().site().clone(), number: job.submission.number };
     let status = JobStatus {
         id: task.map_or(id.to_string(), |task| format!("{id}_{}", spec.launch.index_of(task))),
         user: spec.ask.user.clone(),
@@ -163,6 +166,13 @@ fn status(
         started: started.map(|at| origin.instant(at)),
         ended: ended.map(|(at, ending)| (origin.instant(at), ending)),
         reason,
+        preemptions: job.tasks.preemptions,
+        checkpoint: spec.launch.checkpoint.clone().map(|folder| Checkpoint {
+            folder,
+            saved: None,
+            trouble: None,
+        }),
+        usage: Vec::new(),
     };
     (status, waiting.tickets)
 }
@@ -178,12 +188,9 @@ impl Peer {
             .rsplit_once('_')
             .and_then(|(job, task)| Some((job, Some(task.parse().ok()?))));
         let (job, task) = of_array.unwrap_or((id, None));
-        let JobId { home, number } = JobId::parse(job, self.name()).ok_or_else(unknown)?;
-        if home != *self.name() {
-            return Err(Error::bad_input(format!(
-                "job {id:?} was not submitted here; ask at {home}"
-            )));
-        }
+        let JobId { home, number } = JobId::parse(job, self.name())
+            .filter(|id| id.home == *self.name())
+            .ok_or_else(unknown)?;
         let caller = caller.clone();
         let look = move |scheduler: &Scheduler, _| {
             let job =
@@ -215,7 +222,11 @@ impl Peer {
     }
 
     /// The status as soon as the job has ended, or `within` has passed.
-    async fn status(&self, (number, task): Subject, within: Duration) -> Result<JobStatus> {
+    async fn status(
+        self: &Arc<Self>,
+        (number, task): Subject,
+        within: Duration,
+    ) -> Result<JobStatus> {
         let look = move |scheduler: &Scheduler, now, is_due| match scheduler.home().job(number) {
             Some(job) => (is_due || has_ended(job, task))
                 .then(|| Some((status(scheduler, job, task, now), job.spec().clone()))),
@@ -232,11 +243,21 @@ impl Peer {
         if status.started.is_none() && status.ended.is_none() {
             status.reason = self.files.news_of(&spec).or(status.reason);
         }
+        if let Some(checkpoint) = &mut status.checkpoint {
+            checkpoint.saved = self.checkpoints.summary(number, task);
+        }
+        if within.is_zero()
+            && status.started.is_some()
+            && status.ended.is_none()
+            && status.tasks.is_none()
+        {
+            self.add_usage((number, task), &mut status).await;
+        }
         Ok(status)
     }
 
     pub(crate) async fn get_job(
-        &self,
+        self: &Arc<Self>,
         caller: &Caller,
         GetJob { id, wait }: GetJob,
     ) -> Result<JobStatus> {
@@ -244,7 +265,11 @@ impl Peer {
             .await
     }
 
-    pub(crate) async fn cancel(&self, caller: &Caller, Cancel(id): Cancel) -> Result<JobStatus> {
+    pub(crate) async fn cancel(
+        self: &Arc<Self>,
+        caller: &Caller,
+        Cancel(id): Cancel,
+    ) -> Result<JobStatus> {
         let (number, None) = self.job_number(caller, &id).await? else {
             return Err(Error::bad_input(
                 "an array is cancelled as a whole, by its id without a task",
@@ -254,11 +279,7 @@ impl Peer {
         self.status((number, None), WAIT).await
     }
 
-    pub(crate) async fn list_jobs(
-        &self,
-        caller: &Caller,
-        ListJobs { mut most_ended }: ListJobs,
-    ) -> Result<Vec<JobStatus>> {
+    pub(crate) async fn list_jobs(&self, caller: &Caller, mut most_ended: usize) -> Vec<JobStatus> {
         let (mut all, mut before) = (Vec::new(), u64::MAX);
         // A page at a time, so that a long list does not hold up the scheduler.
         while before > 0 {
@@ -279,6 +300,6 @@ impl Peer {
             (_, before, most_ended) = (all.extend(page.0), page.1, page.2);
         }
         all.reverse();
-        Ok(all)
+        all
     }
 }

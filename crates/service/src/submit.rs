@@ -12,8 +12,8 @@ use gridlore_model::{
     Expr, PartKind, SiteName, Test, codec,
     explain::Clause,
     job::{
-        Ask, Demand, MAX_ARRAY, MAX_LAUNCH_BYTES, MAX_MACHINES, MAX_RETRIES, MAX_TIME_LIMIT,
-        Resources,
+        Ask, Demand, MAX_ARRAY, MAX_DATA_SETS, MAX_LAUNCH_BYTES, MAX_MACHINES, MAX_RETRIES,
+        MAX_TIME_LIMIT, Resources,
     },
     policy::JobPolicy,
     request::Request,
@@ -38,9 +38,12 @@ fn check(Submit { launch, limit, array, retries, begin, .. }: &Submit) -> Result
         } else if launch
             .outputs
             .iter()
+            .chain(&launch.checkpoint)
             .any(|path| gridlore_files::relative(path.as_ref()).as_ref() != Some(path))
         {
-            "an output is a path inside the working folder".into()
+            "an output or a checkpoint is a path inside the working folder".into()
+        } else if launch.data.len() > MAX_DATA_SETS {
+            format!("a job may read up to {MAX_DATA_SETS} data sets")
         } else if limit.is_zero() || *limit > MAX_TIME_LIMIT {
             format!("a time limit is more than 0 and at most {longest}")
         } else if array.is_some_and(|tasks| !(1..=MAX_ARRAY).contains(&tasks)) {
@@ -53,6 +56,11 @@ fn check(Submit { launch, limit, array, retries, begin, .. }: &Submit) -> Result
             return Ok(());
         },
     )
+}
+
+fn has_data(name: &str) -> Clause {
+    let named = Expr::Test(Test::Name(vec![name.to_ascii_lowercase().into()]));
+    Clause::plain(format!("--data {name}"), Expr::part(PartKind::Data, named).apart())
 }
 
 pub fn speaks_of_gpus(filter: &Expr) -> bool {
@@ -123,7 +131,7 @@ impl Peer {
     ) -> Result<Submitted> {
         self.accept(caller, submit)
             .await
-            .inspect_err(|error| self.audit.refused(None, &caller.at(self.name()), &error.message))
+            .inspect_err(|error| self.audit.refused(None, &caller.user, &error.message))
     }
 
     async fn accept(self: &Arc<Self>, caller: &Caller, submit: Submit) -> Result<Submitted> {
@@ -131,18 +139,29 @@ impl Peer {
         if free_bytes(self.site.folder.path()) < RESERVE_BYTES {
             return Err(Error::failed("the site's disk is full, so it accepts no more jobs"));
         } else if let Some(tree) = submit.launch.inputs.clone() {
-            self.require_stored(caller.at(self.name()), tree).await?;
+            self.require_stored(caller.user.clone(), tree).await?;
         }
         let mut notes = Vec::new();
-        if let (Err(cause), false) =
-            (self.executor.confinement(), caller.is_admin || self.cluster.is_some())
-        {
+        if let (Err(cause), false) = (
+            self.executor.confinement(),
+            caller.is_admin || self.cluster.is_some() || caller.user.site != *self.name(),
+        ) {
             return Err(Error::failed(format!(
                 "this host cannot confine jobs, so only the site's own account may submit here: {cause}"
             )));
         }
-        let Submit { machines, resources, limit, launch, array, throttle, retries, begin, .. } =
-            submit;
+        let Submit {
+            machines,
+            resources,
+            limit,
+            launch,
+            array,
+            throttle,
+            retries,
+            begin,
+            no_restart,
+            ..
+        } = submit;
         let trace = &mut Trace::default();
         let (mut clauses, groups, condition, request, may_span) = match machines {
             Machines::Alike { condition, count, may_span, features } => {
@@ -189,11 +208,16 @@ impl Peer {
                 let gets_gpus = needs_gpus(filter) || !filters.iter().any(needs_gpus);
                 let resources =
                     Resources { gpus: if gets_gpus { resources.gpus } else { 0 }, ..resources };
-                clauses.extend(resources.clauses());
+                clauses.extend(
+                    resources
+                        .clauses()
+                        .into_iter()
+                        .chain(launch.data.iter().map(|name| has_data(name))),
+                );
                 Demand { group: group.into(), machines, filter: Clause::join(clauses), resources }
             };
         let demands = clauses.iter_mut().zip(&filters).zip(groups).map(demand).collect();
-        let ask = Ask { user: caller.at(self.name()), demands, limit };
+        let ask = Ask { user: caller.user.clone(), demands, limit };
         if !ask.demands.iter().all(|demand| demand.filter.within_limits()) {
             return Err(Error::bad_input("the job's conditions are too many"));
         } else if !(1..=MAX_MACHINES).contains(&ask.machines()) {
@@ -209,6 +233,7 @@ impl Peer {
             array,
             throttle: throttle.map(|most| most.max(1)),
             retries,
+            no_restart,
             begin,
             span: may_span.then_some(Span { unit: Unit::Machines, stretch: 1.0 }),
             bounds: request.as_ref().map(|request| Needs::new(request, filters).bounds),
@@ -221,6 +246,13 @@ impl Peer {
         {
             return Err(self.refusal(&spec, &clauses, request, prospects, trace).await);
         }
+        if layouts.is_empty() && sites.iter().all(|site| site.is_paused) {
+            notes.push(format!(
+                "it fits only at {}, where no guest starts at the moment",
+                some_of(sites.iter().map(|site| &site.site), 5)
+            ));
+        }
+        self.survey_inputs(&spec, &prospects.candidates).await;
         let (machines, candidates) =
             (spec.ask.machines(), Arc::new(self.with_inputs(&spec, prospects.candidates, true)));
         let id = self

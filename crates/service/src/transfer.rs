@@ -7,12 +7,14 @@ use crate::{
     routing::{self, PeerRequest},
     settings,
 };
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::BoxFuture, stream};
 use gridlore_files::{Manifest, Store, batches, is_full, verified};
 use gridlore_model::{
     SiteName, UserName,
     job::{Attempt, Chunk, Tree},
 };
+use gridlore_network::LONGEST_CALL;
+use gridlore_trust::{Mandate, Signed};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use std::{
@@ -26,7 +28,7 @@ use tokio::sync::{Notify, OwnedMutexGuard};
 
 /// How long one request goes on pulling before it reports.
 const SLICE: Duration = Duration::from_secs(1);
-const BATCH_DEADLINE: Duration = Duration::from_secs(120);
+
 const IN_FLIGHT: usize = 4;
 /// How long a transfer goes on trying a site that does not answer.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -39,6 +41,26 @@ pub enum Request {
     Stage { user: UserName, tree: Tree, done: u64 },
     /// From a home: what the ranks of an attempt left at these paths.
     Outputs { attempt: Attempt, user: UserName, paths: Vec<String> },
+    /// From a home: which of these the site has.
+    Holds { user: UserName, chunks: Vec<Chunk> },
+    /// From a site that runs an attempt: pull this checkpoint for a moment, past the first `done` bytes.
+    Keep { offer: crate::checkpoints::Offer, done: u64 },
+    /// From a site that is to run an attempt: each rank's last checkpoint.
+    Restore { attempt: Attempt, task: u32 },
+    /// From a home: what a running rank has at a path.
+    Snapshot { attempt: Attempt, position: usize, path: String, number: u64 },
+}
+
+impl Request {
+    fn user(&self) -> Option<&UserName> {
+        match self {
+            Self::Chunks { user, .. }
+            | Self::Stage { user, .. }
+            | Self::Outputs { user, .. }
+            | Self::Holds { user, .. } => Some(user),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +68,8 @@ pub enum Reply {
     Chunks(Vec<ByteBuf>),
     Staged(Option<u64>),
     Outputs(Left),
+    Holds(Vec<bool>),
+    Checkpoints(Vec<(u32, Tree)>),
 }
 
 pub struct Files {
@@ -69,10 +93,24 @@ impl Files {
         }
     }
 
+    /// Takes a chunk that is on the site's disk already.
+    pub fn adopter<'a>(
+        &'a self,
+        user: &'a UserName,
+    ) -> impl FnMut(Chunk, &[u8]) -> io::Result<()> + 'a {
+        move |chunk, bytes| {
+            if self.store.has(user, &chunk) {
+                Ok(())
+            } else {
+                self.store.adopt(user, &chunk, bytes)
+            }
+        }
+    }
+
     /// Keeps two tasks from doing the same work at once.
     pub async fn turn(&self, subject: impl Hash) -> OwnedMutexGuard<()> {
         let lock = {
-            let mut turns = self.turns.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+            let mut turns = crate::lock(&self.turns);
             turns.retain(|_, lock| lock.strong_count() > 0);
             let known = turns.entry(self.hasher.hash_one(subject)).or_default();
             let lock = known.upgrade().unwrap_or_default();
@@ -97,55 +135,122 @@ pub fn unexpected() -> Error {
 }
 
 impl Peer {
-    pub(crate) async fn ask_files(
+    /// Asks once. `None` if the site is still working on it.
+    pub(crate) async fn call_files(
         &self,
         site: &SiteName,
         request: Request,
         within: Duration,
-    ) -> Result<Reply> {
-        let (request, began) = (PeerRequest::Files(request), Instant::now());
-        loop {
-            match routing::call::<Result<Reply>>(&self.network, site, &request, within).await {
-                Err(_) if began.elapsed() < PATIENCE => tokio::time::sleep(SLICE).await,
-                reply => {
-                    return reply
-                        .map_err(|cause| {
-                            Error::new(
-                                ErrorKind::Incomplete,
-                                format!("cannot reach {site}: {cause}"),
-                            )
-                        })?
-                        .map_err(|error| Error::failed(format!("at {site}, {error}")));
+    ) -> Result<Option<Reply>> {
+        let mandate = request.user().and_then(|user| self.homes.mandate(user));
+        let reply = routing::call::<Option<Result<Reply>>>(
+            &self.network,
+            site,
+            &PeerRequest::Files(request, mandate),
+            within,
+        )
+        .await;
+        reply
+            .map_err(|cause| {
+                Error::new(ErrorKind::Incomplete, format!("cannot reach {site}: {cause}"))
+            })?
+            .transpose()
+            .map_err(|error| Error::failed(format!("at {site}, {error}")))
+    }
+
+    /// Goes on asking for as long as the site is working on it, or has been silent for less than [`PATIENCE`].
+    pub(crate) fn ask_files<'a>(
+        self: &'a Arc<Self>,
+        site: &'a SiteName,
+        request: Request,
+    ) -> BoxFuture<'a, Result<Reply>> {
+        Box::pin(async move {
+            if site == self.name() {
+                return self.serve_files(site, request, None).await;
+            }
+            let mut heard = Instant::now();
+            loop {
+                match self.call_files(site, request.clone(), LONGEST_CALL).await {
+                    Ok(Some(reply)) => return Ok(reply),
+                    Ok(None) => heard = Instant::now(),
+                    Err(error)
+                        if error.kind == ErrorKind::Incomplete && heard.elapsed() < PATIENCE =>
+                    {
+                        tokio::time::sleep(SLICE).await
+                    }
+                    Err(error) => return Err(error),
                 }
             }
-        }
+        })
     }
 
     pub(crate) async fn serve_files(
         self: &Arc<Self>,
         from: &SiteName,
         request: Request,
+        mandate: Option<Signed<Mandate>>,
     ) -> Result<Reply> {
+        let is_vouched = from == self.name()
+            || request.user().is_some_and(|user| self.is_vouched(from, user, mandate.as_slice()));
         match request {
             Request::Chunks { user, job, chunks }
-                if user.site == *from || self.may_have_inputs(from, &user, job).await =>
+                if is_vouched || self.may_have_inputs(from, &user, job).await =>
             {
                 self.read_stored(user, chunks).await.map(Reply::Chunks)
             }
             Request::Stage { user, tree, done }
-                if user.site == *from && self.policy().admits(self.name(), &user) =>
+                if is_vouched && self.policy().admits(self.name(), &user) =>
             {
                 self.pull_some(from, &user, None, &tree, done).await.map(Reply::Staged)
             }
             Request::Outputs { attempt, user, paths }
-                if attempt.job.home == *from && user.site == *from =>
+                if is_vouched && attempt.job.home == *from =>
             {
                 self.pack_outputs(attempt, user, paths).await.map(Reply::Outputs)
+            }
+            Request::Holds { user, chunks } if is_vouched => {
+                self.holds(user, chunks).await.map(Reply::Holds)
+            }
+            Request::Keep { offer, done } => {
+                self.keep_checkpoint(from, offer, done).await.map(Reply::Staged)
+            }
+            Request::Restore { attempt, task } => {
+                self.checkpoints_for(from, attempt, task).await.map(Reply::Checkpoints)
+            }
+            Request::Snapshot { attempt, position, path, number } if attempt.job.home == *from => {
+                self.pack_running(attempt, position, path, number).await.map(Reply::Outputs)
             }
             _ => Err(Error::failed("those files are not for the site that asked")),
         }
     }
 
+    pub(crate) async fn holds(
+        self: &Arc<Self>,
+        user: UserName,
+        chunks: Vec<Chunk>,
+    ) -> Result<Vec<bool>> {
+        self.blocking(move |peer| {
+            Ok(chunks.iter().map(|chunk| peer.files.store.has(&user, chunk)).collect())
+        })
+        .await
+    }
+
+    /// Has `site` pull a tree from this one. `request` is given how many bytes it has, and may give up.
+    pub(crate) async fn push(
+        self: &Arc<Self>,
+        site: &SiteName,
+        request: impl Fn(u64) -> Option<Request>,
+    ) -> Result<()> {
+        let mut done = 0;
+        while let Some(request) = request(done) {
+            match self.ask_files(site, request).await? {
+                Reply::Staged(Some(more)) if more > done => done = more,
+                Reply::Staged(None) => return Ok(()),
+                _ => return Err(unexpected()),
+            }
+        }
+        Err(Error::failed("no job needs the files any more"))
+    }
     pub(crate) async fn read_stored(
         self: &Arc<Self>,
         user: UserName,
@@ -203,7 +308,7 @@ impl Peer {
             return Err(Error::failed("a part of the files is no longer kept"));
         }
         let request = Request::Chunks { user: user.clone(), job, chunks: chunks.clone() };
-        let Reply::Chunks(bodies) = self.ask_files(&site, request, BATCH_DEADLINE).await? else {
+        let Reply::Chunks(bodies) = self.ask_files(&site, request).await? else {
             return Err(unexpected());
         };
         let bodies = bodies.into_iter().map(ByteBuf::into_vec).chain(std::iter::repeat(Vec::new()));

@@ -50,6 +50,7 @@ pub struct Site {
     processes: BTreeMap<Attempt, Process>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "most are events")]
 enum Happening {
     Event(Event),
     /// The executor has news of an attempt.
@@ -173,13 +174,7 @@ impl Cluster {
         let sites = self.sites.iter().enumerate().filter(|(_, site)| site.machines > 0);
         let candidate = |(index, site): (usize, &Site)| {
             let units = site.machines as u32;
-            Candidate {
-                site: name(index),
-                tier: 0,
-                units,
-                cores: (units * CORES).into(),
-                ask: None,
-            }
+            Candidate::new(name(index), units, (units * CORES).into())
         };
         Arc::new(Candidates { sites: sites.map(candidate).collect(), layouts: Vec::new() })
     }

@@ -139,6 +139,7 @@ impl World {
                     position: state.random.u64(..),
                     generation: 0,
                     dialable: true,
+                    is_client: false,
                     dormant: false,
                 };
                 state.by_name.insert(name, index);

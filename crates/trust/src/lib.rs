@@ -7,10 +7,12 @@ mod authority;
 mod certificate;
 mod invitation;
 mod keys;
+mod mandate;
 mod roster;
 
 pub use authority::{Admin, Appointment, Decree, MAX_CHAIN};
 pub use certificate::{Certificate, Voucher};
 pub use invitation::{Invitation, InvitationError};
 pub use keys::{PublicKey, SecretKey, Signable, Signed};
+pub use mandate::Mandate;
 pub use roster::{Contact, MAX_ADDRESSES, MAX_RELAYS, Member, Refusal, Roster};

@@ -28,11 +28,20 @@ pub struct Contact {
     pub dialable: bool,
     /// The members that pass connections on to it.
     pub relays: Vec<PublicKey>,
+    /// Whether it only asks. Nobody counts on a client, or misses it.
+    pub is_client: bool,
 }
 
 impl Contact {
     pub fn new(generation: u64, addresses: Vec<String>) -> Self {
-        Self { generation, revision: 0, addresses, dialable: true, relays: Vec::new() }
+        Self {
+            generation,
+            revision: 0,
+            addresses,
+            dialable: true,
+            relays: Vec::new(),
+            is_client: false,
+        }
     }
 
     pub fn is_on_loopback(&self) -> bool {

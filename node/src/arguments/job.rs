@@ -2,6 +2,7 @@
 
 use clap::{Args, value_parser};
 use gridlore_model::{
+    SiteName,
     job::{DEFAULT_TIME_LIMIT, MAX_ARRAY, MAX_MACHINES, MAX_RETRIES, Resources},
     units::{parse_duration, parse_size},
 };
@@ -19,6 +20,9 @@ pub struct Needs {
     /// GPUs of each machine, of those that the condition matches
     #[arg(long, default_value_t = 0, value_name = "N", hide_default_value = true)]
     pub gpus: u32,
+    /// Scratch space on each machine, such as 200GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub disk: Option<u64>,
     /// The time limit, such as 90s or 1h30m [default: 1h]
     #[arg(long, value_parser = parse_duration)]
     pub time: Option<Duration>,
@@ -26,8 +30,11 @@ pub struct Needs {
 
 impl Needs {
     pub fn resolved(self) -> (Resources, Duration) {
-        let Self { cores, memory, gpus, time } = self;
-        (Resources { cores, memory, gpus, exclusive: false }, time.unwrap_or(DEFAULT_TIME_LIMIT))
+        let Self { cores, memory, gpus, disk, time } = self;
+        (
+            Resources { cores, memory, gpus, disk: disk.unwrap_or(0), exclusive: false },
+            time.unwrap_or(DEFAULT_TIME_LIMIT),
+        )
     }
 }
 
@@ -53,13 +60,25 @@ pub struct Job {
     /// Run it again up to N times if it fails or is lost
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = value_parser!(u32).range(..=i64::from(MAX_RETRIES)))]
     pub retries: u32,
+    /// Let it fail, and not queue again, if a site takes its machine back
+    #[arg(long, conflicts_with = "retries")]
+    pub no_restart: bool,
+    /// The member that keeps the job, so that this host can sleep [default: `jobs.home`, or this site]
+    #[arg(long, value_name = "SITE")]
+    pub home: Option<SiteName>,
+    /// A folder that is copied home as the job changes it, and restored if it starts again
+    #[arg(long, value_name = "DIR", value_parser = inside)]
+    pub checkpoint: Option<String>,
+    /// Run where this data set is, and show it as /data/NAME
+    #[arg(long, value_name = "NAME")]
+    pub data: Vec<String>,
     /// Start no sooner than this: a wait such as 2h, a time such as 22:00, or a date and time
     #[arg(long, value_name = "WHEN", value_parser = |text: &str| begin(text, &ZonedDateTime::now()))]
     pub begin: Option<Duration>,
     /// Set a variable for the job. NAME alone passes on its value here
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     pub env: Vec<(String, String)>,
-    /// A file or folder to send along, relative to this folder
+    /// A file or folder to send along, relative to this folder. `.` honours .gitignore
     #[arg(long, value_name = "PATH", value_parser = inside)]
     pub input: Vec<String>,
     /// A file or folder that the job makes, to bring back however it ends
@@ -80,6 +99,17 @@ fn inside(text: &str) -> Result<String, String> {
     gridlore_files::relative(text.as_ref())
         .ok_or("it must be inside this folder, with no `..` or `/` in front".into())
 }
+/// A job's id, and a path in its working folder.
+pub fn source(text: &str) -> Result<(String, String), String> {
+    let (id, path) =
+        text.split_once(':').ok_or("write the job and the path, as in lyon-12:model.pt")?;
+    let below = std::path::Path::new(path)
+        .strip_prefix(gridlore_executor::WORK)
+        .map_or(path.into(), |below| below.to_string_lossy());
+    let path = inside(if below.is_empty() { "." } else { &below });
+    Ok((id.into(), path.map_err(|_| "the path must be inside the job's working folder")?))
+}
+
 /// The wait until a moment. A time of day is the next such, and a moment that has passed is now.
 pub fn begin(text: &str, now: &ZonedDateTime) -> Result<Duration, String> {
     let text = text.trim().to_ascii_lowercase();

@@ -1,10 +1,16 @@
-//! `ban`, `drain` and `leave`.
+//! `ban`, `drain`, `pause` and `leave`.
 
 use crate::console::{Console, Exit};
-use gridlore_model::{SiteName, policy::Guests, text::some_of};
+use gridlore_model::{
+    SiteName,
+    policy::Guests,
+    text::{counted, some_of},
+    units::format_duration,
+};
 use gridlore_service::{
     Client, Error, Folder, Result,
-    api::{GetInfo, Leave, SetBanned, SetDrained},
+    api::{GetInfo, Leave, Pause, Paused, SetBanned, SetDrained},
+    json::instant,
 };
 use serde_json::json;
 
@@ -62,5 +68,25 @@ pub fn leave(console: &Console, folder: &Folder, name: &SiteName) -> Result<Exit
             )
         },
     );
+    Ok(Exit::SUCCESS)
+}
+
+pub fn pause(console: &Console, folder: &Folder, request: Pause) -> Result<Exit> {
+    let is_end = matches!(request, Pause::End);
+    let Paused { reason, until, guests, grace } = Client::new(folder).call(request)?;
+    let text = || {
+        let end = until.map_or("`gridlore resume`".into(), instant);
+        let running = match (grace, counted(guests, "job")) {
+            _ if guests == 0 => "None is running.".into(),
+            (Some(grace), jobs) => format!("Stopping {jobs}, within {}.", format_duration(grace)),
+            (None, jobs) => format!("Letting {jobs} finish; `gridlore pause --now` would not."),
+        };
+        match &reason {
+            None => "Guests' jobs may start here.".into(),
+            Some(reason) if is_end => format!("The pause is over, but {reason}."),
+            Some(_) => format!("No guest's job starts here until {end}. {running}"),
+        }
+    };
+    console.result(|| json!({ "paused": reason, "until": until.map(instant), "guest_jobs": guests, "grace": grace.map(|grace| grace.as_secs_f64()) }), text);
     Ok(Exit::SUCCESS)
 }

@@ -3,36 +3,53 @@
 use super::jobs::patiently;
 use crate::console::{Console, Exit, Progress};
 use gridlore_files::{
-    CHUNK_BYTES, Kind, Manifest, Origin, batches, in_parallel, merge, pack, size, unpack,
+    CHUNK_BYTES, Ignored, Kind, Manifest, Origin, batches, in_parallel, merge, pack, size, unpack,
 };
 use gridlore_model::{
+    SiteName,
     job::{Chunk, Tree},
-    text::counted,
+    text::{counted, some_of},
     units::format_size,
 };
 use gridlore_service::{
     Client, Context, Error, Folder, Result,
-    api::{Bring, Deposit, ListOutputs, Missing, Outputs, ReadChunks},
+    api::{Bring, Deposit, ListFiles, ListOutputs, Missing, Outputs, ReadChunks},
 };
 use serde_json::json;
 use std::{collections::HashMap, io, path::Path};
 
 /// Only what the peer lacks is sent.
-pub fn send(client: &Client, paths: &[String]) -> Result<Tree> {
+pub fn send(
+    console: &Console,
+    client: &Client,
+    home: &Option<SiteName>,
+    paths: &[String],
+) -> Result<Tree> {
     let root = Path::new(".");
-    let total = size(root, paths).max(1);
+    let is_whole = paths.iter().any(|path| path == ".");
+    let ignored = if is_whole { Ignored::by_git(root) } else { Ignored::default() };
+    let mut left_out = if is_whole { ignored.names(root) } else { Vec::new() };
+    left_out.retain(|name| !paths.iter().any(|path| name.starts_with(path)));
+    if !left_out.is_empty() {
+        console.note(&format!(
+            "left out by .gitignore: {}",
+            some_of(left_out.iter().map(|name| name.display()), 6)
+        ));
+    }
+    let total = size(root, paths, Origin::User(&ignored)).max(1);
     let mut progress = Progress::new(format!("reading {} of inputs", format_size(total)));
     let deposit = |client: &mut Client, batch: Vec<(Chunk, Vec<u8>)>| {
-        let missing = client.call(Missing(batch.iter().map(|(chunk, _)| *chunk).collect()))?;
+        let missing =
+            client.call(Missing(home.clone(), batch.iter().map(|(chunk, _)| *chunk).collect()))?;
         let bodies = batch.into_iter().zip(missing).filter(|(_, is_missing)| *is_missing);
-        client.call(Deposit(bodies.map(|((_, bytes), _)| bytes.into()).collect()))
+        client.call(Deposit(home.clone(), bodies.map(|((_, bytes), _)| bytes.into()).collect()))
     };
     let packed = in_parallel(
         || client.another(),
         deposit,
         |hand| {
             let (mut batch, mut held, mut done) = (Vec::new(), 0, 0);
-            let (tree, _) = pack(root, paths, Origin::User, &mut |chunk, bytes| {
+            let (tree, _) = pack(root, paths, Origin::User(&ignored), &mut |chunk, bytes| {
                 if held + bytes.len() > CHUNK_BYTES {
                     held = 0;
                     hand(std::mem::take(&mut batch))?;
@@ -66,6 +83,34 @@ fn reader<'a>(
     }
 }
 
+/// Has the job's home get a tree, and returns its list.
+fn bring(
+    console: &Console,
+    client: &mut Client,
+    (id, site, tree): (&str, &SiteName, &Tree),
+    progress: &mut dyn FnMut(u64),
+) -> Result<Manifest> {
+    let mut done = Some(0);
+    while let Some(from) = done {
+        progress(from);
+        let bring = || Bring { id: id.into(), site: site.clone(), tree: tree.clone(), done: from };
+        done = patiently(console, client, bring).doing("fetch the files")?.0;
+    }
+    Manifest::read(tree, &mut reader(client, id, &tree.manifest)).doing("fetch the files")
+}
+
+/// Returns the names of the files.
+fn write(client: &mut Client, id: &str, manifest: Manifest, root: &Path) -> Result<Vec<String>> {
+    let chunks: Vec<Chunk> = manifest.chunks().copied().collect();
+    unpack(&manifest, root, None, &mut reader(client, id, &chunks)).doing("write the files")?;
+    Ok(manifest
+        .entries
+        .into_iter()
+        .filter(|entry| entry.kind != Kind::Folder)
+        .map(|entry| entry.path)
+        .collect())
+}
+
 /// Returns the files that it wrote, and how to exit.
 pub fn receive(console: &Console, client: &mut Client, id: &str) -> Result<(Vec<String>, Exit)> {
     let (Outputs { paths, trees, notes, mut gaps }, _) =
@@ -75,17 +120,12 @@ pub fn receive(console: &Console, client: &mut Client, id: &str) -> Result<(Vec<
         (Progress::new(format!("fetching {} of outputs", format_size(total))), 0);
     let (mut manifests, mut read): (Vec<_>, HashMap<Tree, Manifest>) = Default::default();
     for (label, site, tree) in trees {
-        let mut done = (!read.contains_key(&tree)).then_some(0);
-        while let Some(from) = done {
-            progress.show((before + from) as f64 / total.max(1) as f64);
-            let bring =
-                || Bring { id: id.into(), site: site.clone(), tree: tree.clone(), done: from };
-            done = patiently(console, client, bring).doing("fetch the outputs")?.0;
-        }
+        let (from, show) = (before, &mut progress);
         before += tree.bytes;
         if !read.contains_key(&tree) {
-            let mut manifest = Manifest::read(&tree, &mut reader(client, id, &tree.manifest))
-                .doing("fetch the outputs")?;
+            let mut manifest = bring(console, client, (id, &site, &tree), &mut |done| {
+                show.show((from + done) as f64 / total.max(1) as f64)
+            })?;
             // Another site gets to write only what was asked of it.
             manifest.entries.retain(|entry| paths.iter().any(|path| entry.is_within(path)));
             read.insert(tree.clone(), manifest);
@@ -101,20 +141,12 @@ pub fn receive(console: &Console, client: &mut Client, id: &str) -> Result<(Vec<
         .filter(is_absent)
         .map(|path| format!("the job did not make {path}"))
         .collect();
-    let manifest = merge(manifests).doing("join the outputs")?;
-    let chunks: Vec<Chunk> = manifest.chunks().copied().collect();
-    unpack(&manifest, Path::new("."), None, &mut reader(client, id, &chunks))
-        .doing("write the outputs")?;
+    let files = write(client, id, merge(manifests).doing("join the outputs")?, Path::new("."))?;
     drop(progress);
     gaps.extend(notes.into_iter().chain(absent));
     console.warn(&gaps);
-    let files = manifest.entries.into_iter().filter(|entry| entry.kind != Kind::Folder);
-    Ok((
-        files.map(|entry| entry.path).collect(),
-        if gaps.is_empty() { Exit::SUCCESS } else { Exit::INCOMPLETE },
-    ))
+    Ok((files, if gaps.is_empty() { Exit::SUCCESS } else { Exit::INCOMPLETE }))
 }
-
 pub fn fetch(console: &Console, folder: &Folder, id: &str) -> Result<Exit> {
     let (files, exit) = receive(console, &mut Client::new(folder), id)?;
     console.result(
@@ -122,4 +154,46 @@ pub fn fetch(console: &Console, folder: &Folder, id: &str) -> Result<Exit> {
         || format!("Fetched {}.", counted(files.len(), "file")),
     );
     Ok(exit)
+}
+
+pub fn copy(
+    console: &Console,
+    folder: &Folder,
+    (id, rank): (&str, u32),
+    path: &str,
+    target: &Path,
+) -> Result<Exit> {
+    let (mut client, number) = (Client::new(folder), fastrand::u64(..));
+    let (root, name) = match target.parent().zip(target.file_name()).filter(|_| !target.is_dir()) {
+        Some((above, name)) if !target.to_string_lossy().ends_with('/') => {
+            (Path::new(".").join(above), name.to_string_lossy())
+        }
+        _ => (target.into(), path.rsplit('/').next().unwrap_or(path).into()),
+    };
+    if !root.is_dir() {
+        return Err(Error::bad_input(format!("there is no folder {}", root.display())));
+    }
+    let Outputs { trees, notes, gaps, .. } =
+        client.call(ListFiles { id: id.into(), rank, path: path.into(), number })?;
+    for (_, site, tree) in trees {
+        let mut progress = Progress::new(format!("fetching {}", format_size(tree.bytes)));
+        let listed = bring(console, &mut client, (id, &site, &tree), &mut |done| {
+            progress.show(done as f64 / tree.bytes.max(1) as f64)
+        })?;
+        let manifest = listed.moved(path, &name).doing("fetch the files")?;
+        drop(progress);
+        if !manifest.entries.is_empty() {
+            let files = write(&mut client, id, manifest, &root)?;
+            console.result(
+                || json!({ "files": files, "complete": notes.is_empty() }),
+                || format!("Copied {}.", counted(files.len(), "file")),
+            );
+            return Ok(console.gaps(&notes));
+        }
+    }
+    let cause =
+        gaps.into_iter().chain(notes).next().unwrap_or(
+            "when it is not running, only its outputs and its checkpoint are kept".into(),
+        );
+    Err(Error::failed(format!("job {id} has no {path}; {cause}")))
 }

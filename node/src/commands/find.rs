@@ -21,7 +21,7 @@ pub fn run(console: &Console, folder: &Folder, options: arguments::Find) -> Resu
     let arguments::Find { condition, request, limit, why, trace, timeout, free, needs } = options;
     if !free && needs != arguments::Needs::default() {
         return Err(Error::bad_input(
-            "--cores, --memory, --gpus and --time go with --free; without it, write a condition such as 'gpus >= 4'",
+            "--cores, --memory, --gpus, --disk and --time go with --free; without it, write a condition such as 'gpus >= 4'",
         ));
     }
     let mut client = Client::new(folder);

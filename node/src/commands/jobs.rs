@@ -8,10 +8,13 @@ use crate::{
 use gridlore_model::job::Ending;
 use gridlore_service::{
     Client, ErrorKind, Folder, Result,
-    api::{Attach, Call, Cancel, Cursor, GetJob, JobStatus, ListJobs, Output, ReadOutput},
+    api::{
+        Attach, Call, Cancel, Cursor, Exec, ExecOutput, GetJob, JobStatus, Jobs, ListJobs, Output,
+        ReadOutput,
+    },
     json,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use std::{
     collections::BTreeSet,
     io::Write,
@@ -41,10 +44,7 @@ pub fn run(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
             status.reason.as_deref().unwrap_or_default()
         )),
     }
-    let exit = status
-        .ending()
-        .and_then(Ending::exit_code)
-        .map_or(Exit::FAILURE, |code| Exit(code.try_into().unwrap_or(1)));
+    let exit = exit_of(status.ending());
     let fetched = has_outputs.then(|| super::files::receive(console, &mut client, &id)).transpose();
     let fetched = fetched.inspect_err(|error| {
         console.note(&format!("error: {error}; `gridlore fetch {id}` tries again"))
@@ -61,32 +61,95 @@ pub fn logs(console: &Console, folder: &Folder, id: &str, follow: bool) -> Resul
     Ok(if is_whole { Exit::SUCCESS } else { Exit::INCOMPLETE })
 }
 
-/// Repeats a call across a restart of the peer, and says whether there was one.
+/// Repeats a call across a restart of the peer, and for as long as the job's home cannot be reached. Says whether it had to.
 pub fn patiently<C: Call>(
     console: &Console,
     client: &mut Client,
     request: impl Fn() -> C,
 ) -> Result<(C::Reply, bool)> {
-    let (was_connected, mut down_since) = (client.is_connected(), None);
+    let (was_connected, mut down_since, mut has_waited) = (client.is_connected(), None, false);
     loop {
-        match client.call(request()) {
+        let news = match client.call(request()) {
             Err(error)
                 if error.kind == ErrorKind::PeerDown
                     && was_connected
-                    && down_since.is_none_or(|since: Instant| since.elapsed() < PEER_RESTART) =>
+                    && down_since.get_or_insert_with(Instant::now).elapsed() < PEER_RESTART =>
             {
-                down_since.get_or_insert_with(|| {
-                    console.note("the peer has stopped; the job goes on, and this waits for the peer to return");
-                    Instant::now()
-                });
+                "the peer has stopped".into()
             }
-            reply => return reply.map(|reply| (reply, down_since.is_some())),
+            Err(error) if error.kind == ErrorKind::Unreachable && was_connected => {
+                std::thread::sleep(FIRST_NEWS);
+                down_since = None;
+                error.message
+            }
+            reply => return reply.map(|reply| (reply, has_waited)),
+        };
+        if !std::mem::replace(&mut has_waited, true) {
+            console
+                .note(&format!("{news}; the job goes on, and this waits for the peer to return"));
         }
     }
 }
 
-/// Copies a job's output to ours, or with `--json` into the one object that is printed at the end.
-/// Also says whether that was all of it.
+fn exit_of(ending: Option<&Ending>) -> Exit {
+    ending
+        .and_then(Ending::exit_code)
+        .map_or(Exit::FAILURE, |code| Exit(code.try_into().unwrap_or(1)))
+}
+
+/// A job's two streams. They go to ours, or with `--json` into the one object that is printed at the end.
+#[derive(Default)]
+struct Streams([Vec<u8>; 2]);
+
+impl Streams {
+    fn pass(&mut self, console: &Console, streams: &[impl AsRef<[u8]>; 2]) {
+        if console.json {
+            self.0
+                .iter_mut()
+                .zip(streams)
+                .for_each(|(kept, bytes)| kept.extend_from_slice(bytes.as_ref()));
+        } else {
+            write_out(streams[0].as_ref());
+            let _ = std::io::stderr().write_all(streams[1].as_ref());
+        }
+    }
+
+    fn with(&self, mut json: Value) -> Value {
+        [json["stdout"], json["stderr"]] =
+            self.0.each_ref().map(|bytes| String::from_utf8_lossy(bytes).into());
+        json
+    }
+}
+
+pub fn exec(
+    console: &Console,
+    folder: &Folder,
+    id: String,
+    rank: u32,
+    command: Vec<String>,
+) -> Result<Exit> {
+    let (mut client, mut kept) = (Client::new(folder), Streams::default());
+    let mut request =
+        Exec { id, rank, number: fastrand::u64(..), command, attempt: None, offsets: [0; 2] };
+    loop {
+        let ExecOutput { attempt, streams, ending } =
+            patiently(console, &mut client, || request.clone())?.0;
+        kept.pass(console, &streams);
+        (request.attempt, request.offsets) = (
+            Some(attempt),
+            [0, 1].map(|stream| request.offsets[stream] + streams[stream].len() as u64),
+        );
+        if let Some(ending) = ending {
+            ending
+                .reason()
+                .filter(|_| !matches!(ending, Ending::Exited(_)))
+                .inspect(|reason| console.note(reason));
+            console.result(|| kept.with(json!({ "exit_code": ending.exit_code() })), String::new);
+            return Ok(exit_of(Some(&ending)));
+        }
+    }
+}
+/// Passes a job's output on. Also says whether that was all of it.
 fn stream(
     console: &Console,
     client: &mut Client,
@@ -95,7 +158,7 @@ fn stream(
     is_run: bool,
 ) -> Result<(JobStatus, bool)> {
     let (mut cursor, mut kept, mut all_gaps) =
-        (Cursor::default(), [Vec::new(), Vec::new()], BTreeSet::new());
+        (Cursor::default(), Streams::default(), BTreeSet::new());
     let (mut said, mut say_at) = (None, Instant::now() + FIRST_NEWS);
     let status = |client: &mut Client| {
         patiently(console, client, || GetJob { id: id.into(), wait: false }).map(|reply| reply.0)
@@ -113,12 +176,7 @@ fn stream(
         cursor = next;
         console
             .warn(&gaps.into_iter().filter(|gap| all_gaps.insert(gap.clone())).collect::<Vec<_>>());
-        if console.json {
-            kept.iter_mut().zip(&streams).for_each(|(kept, bytes)| kept.extend_from_slice(bytes));
-        } else {
-            write_out(&streams[0]);
-            let _ = std::io::stderr().write_all(&streams[1]);
-        }
+        kept.pass(console, &streams);
         if is_done {
             break;
         } else if follow && say_at <= Instant::now() && streams.iter().all(|bytes| bytes.is_empty())
@@ -139,9 +197,7 @@ fn stream(
     }
     let status = status(client)?;
     let json = || {
-        let mut json = json::job(&status);
-        [json["stdout"], json["stderr"]] =
-            kept.each_ref().map(|bytes| String::from_utf8_lossy(bytes).into());
+        let mut json = kept.with(json::job(&status));
         json["complete"] = all_gaps.is_empty().into();
         json
     };
@@ -150,14 +206,12 @@ fn stream(
 }
 
 pub fn list(console: &Console, folder: &Folder, all: bool) -> Result<Exit> {
-    let jobs = Client::new(folder).call(ListJobs {
+    let Jobs { jobs, gaps } = Client::new(folder).call(ListJobs {
         most_ended: if all || console.json { usize::MAX } else { ENDED_LISTED },
     })?;
     console.result(
-        || json!({ "jobs": jobs.iter().map(json::job).collect::<Vec<_>>() }),
-        || show::table(&jobs),
-    );
-    Ok(Exit::SUCCESS)
+        || json!({ "jobs": jobs.iter().map(json::job).collect::<Vec<_>>(), "complete": gaps.is_empty() }), || show::table(&jobs), );
+    Ok(console.gaps(&gaps))
 }
 
 pub fn status(console: &Console, folder: &Folder, id: String) -> Result<Exit> {

@@ -58,8 +58,17 @@ pub fn init(console: &Console, folder: &Folder, name: SiteName, new: &NewSite) -
     ))
 }
 
-pub fn join(console: &Console, folder: &Folder, token: &str, new: &NewSite) -> Result<Exit> {
-    let made = setup::join(folder, &super::argument_or_input(token)?, &options(new))?;
+pub fn join(
+    console: &Console,
+    folder: &Folder,
+    token: &str,
+    (is_client, home): (bool, Option<SiteName>),
+    new: &NewSite,
+) -> Result<Exit> {
+    let mut options = options(new);
+    options.settings.extend(is_client.then(|| settings::one("network", "client", true)));
+    options.settings.extend(home.map(|home| settings::one("jobs", "home", home.as_str())));
+    let made = setup::join(folder, &super::argument_or_input(token)?, &options)?;
     if made.others == 0 {
         console.warn(&["no member answered; the site joins when its peer reaches one, which must be before the invitation expires"]);
         return Ok(report(console, folder, &made, format!("Made the site {}.", made.name)));
@@ -168,11 +177,19 @@ pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
                     format!(
                         "{}, {}",
                         info.machines,
-                        if info.published { "published" } else { "being published" }
+                        if info.is_client {
+                            "as a client"
+                        } else if info.published {
+                            "published"
+                        } else {
+                            "being published"
+                        }
                     ),
                 ),
                 ("sources", some_of(sources, 12)),
                 ("guests", super::autonomy::list(&info.guests)),
+                ("paused", info.pause.clone().unwrap_or_default()),
+                ("outside use", info.outside.join(", ")),
                 ("banned", some_of(&info.banned, 20)),
                 ("drained", some_of(&info.drained, 20)),
                 ("jobs", format!("{} running here, {confinement}", info.running_jobs)),
@@ -241,5 +258,5 @@ pub fn doctor(console: &Console, folder: &Folder) -> Exit {
 pub fn list(console: &Console, folder: &Folder) -> Result<Exit> {
     let sites = Client::new(folder).call(gridlore_service::api::ListSites)?;
     console.result(|| json::sites(&sites), || crate::show::sites::table(&sites.sites));
-    Ok(console.coverage(&gridlore_discovery::Coverage { absent: Vec::new(), ..sites.coverage }))
+    Ok(console.gaps(&sites.coverage.gaps))
 }

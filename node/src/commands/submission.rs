@@ -47,9 +47,9 @@ fn summary(
     limit: Duration,
     array: Option<u32>,
 ) -> (String, Value) {
-    let (tasks, Resources { cores, memory, gpus, exclusive }) =
+    let (tasks, Resources { cores, memory, gpus, disk, exclusive }) =
         (array.map(|tasks| format!("{}, each with ", counted(tasks, "task"))), resources);
-    let json = json!({ "machines": machines, "cores": cores, "memory": memory, "gpus": gpus, "exclusive": exclusive, "time_limit": limit.as_secs_f64(), "array": array });
+    let json = json!({ "machines": machines, "cores": cores, "memory": memory, "gpus": gpus, "disk": disk, "exclusive": exclusive, "time_limit": limit.as_secs_f64(), "array": array });
     (tasks.unwrap_or_default() + &show::limits(machines, resources, limit), json)
 }
 
@@ -108,6 +108,7 @@ pub fn send(
         cores: needs.cores.or(asked.cores),
         memory: needs.memory.or(asked.memory),
         gpus: if needs.gpus > 0 { needs.gpus } else { asked.gpus },
+        disk: needs.disk.unwrap_or(asked.disk),
         ..asked
     };
     let limit = needs.time.or(batch.limit).unwrap_or(DEFAULT_TIME_LIMIT);
@@ -141,13 +142,17 @@ pub fn send(
         environment: [batch.environment, job.env].concat(),
         script: is_script.then_some(batch.script),
         inputs: (!job.input.is_empty())
-            .then(|| super::files::send(client, &job.input))
+            .then(|| super::files::send(console, client, &job.home, &job.input))
             .transpose()?,
         outputs: job.output,
         image: job.image,
+        checkpoint: job.checkpoint,
+        data: job.data,
     };
     let (throttle, retries) = (batch.throttle, job.retries);
     let Submitted { id, machines, notes } = client.call(Submit {
+        home: job.home,
+        no_restart: job.no_restart || batch.no_requeue,
         machines,
         resources,
         limit,

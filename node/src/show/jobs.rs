@@ -5,12 +5,12 @@ use super::{
     table::{self, Table},
 };
 use gridlore_model::{
-    job::Resources,
+    job::{GpuUse, Resources, Usage},
     text::{counted, some_of},
     units::{format_duration, format_size},
 };
 use gridlore_service::{
-    api::{JobStatus, Tasks},
+    api::{Checkpoint, JobStatus, Tasks},
     json::instant,
 };
 use std::time::{Duration, SystemTime};
@@ -20,7 +20,7 @@ const MAX_COMMAND_CHARS: usize = 48;
 /// What a job is given, as far as that is known before it has a machine.
 pub fn limits(
     machines: u32,
-    Resources { cores, memory, gpus, exclusive }: Resources,
+    Resources { cores, memory, gpus, disk, exclusive }: Resources,
     limit: Duration,
 ) -> String {
     let mut parts = Vec::from_iter((gpus > 0).then(|| counted(gpus, "GPU")));
@@ -30,6 +30,7 @@ pub fn limits(
             .map(|cores| if exclusive { "all the cores".into() } else { counted(cores, "core") }),
     );
     parts.extend(memory.map(format_size));
+    parts.extend((disk > 0).then(|| format!("{} of disk", format_size(disk))));
     let shared: Vec<&str> =
         [(cores.is_none() && gpus > 0).then_some("cores"), memory.is_none().then_some("memory")]
             .into_iter()
@@ -108,11 +109,48 @@ pub fn table(jobs: &[JobStatus]) -> String {
     if jobs.is_empty() { "No job has been submitted here.".into() } else { table.render() }
 }
 
+fn checkpoint(Checkpoint { folder, saved, trouble }: &Checkpoint) -> String {
+    let saved = saved.map_or("none saved yet".into(), |(at, bytes)| {
+        format!("{} saved {} ago", format_size(bytes), between(at, SystemTime::now()))
+    });
+    format!(
+        "{folder}, {saved}{}",
+        trouble.as_ref().map(|trouble| format!("; {trouble}")).unwrap_or_default()
+    )
+}
+
+/// Of all its ranks together.
+fn usage(status: &JobStatus) -> String {
+    let all = || status.usage.iter().map(|(_, usage)| usage);
+    let size = |of: fn(&Usage) -> u64| format_size(all().map(of).fold(0, u64::saturating_add));
+    let gpu = |GpuUse { percent, memory }: &GpuUse| {
+        let known = [
+            percent.map(|percent| format!(" at {percent}%")),
+            memory.map(|bytes| format!(" with {}", format_size(bytes))),
+        ];
+        known.into_iter().flatten().fold("a GPU".to_owned(), |text, more| text + &more)
+    };
+    let cores = format!("{:.1} cores", all().map(|usage| usage.cores).sum::<f32>());
+    let memory = format!(
+        "{} of memory ({} at most)",
+        size(|usage| usage.memory),
+        size(|usage| usage.peak_memory)
+    );
+    let ranks = (status.usage.len() < status.ranks.len())
+        .then(|| format!("in {} of its ranks", status.usage.len()));
+    let parts = [cores, memory]
+        .into_iter()
+        .chain(all().flat_map(|usage| &usage.gpus).take(8).map(gpu))
+        .chain(ranks);
+    parts.filter(|_| !status.usage.is_empty()).collect::<Vec<_>>().join(", ")
+}
+
 pub fn details(status: &JobStatus) -> String {
     let given = status.ranks.iter().map(|(_, placement)| Resources {
         cores: Some(placement.cores),
         memory: placement.memory,
         gpus: placement.gpus.count_ones(),
+        disk: status.resources.disk,
         exclusive: false,
     });
     let given = given.clone().next().filter(|first| given.clone().all(|each| each == *first));
@@ -171,6 +209,15 @@ pub fn details(status: &JobStatus) -> String {
         ),
         ("limits", limits(status.machines, given.unwrap_or(status.resources), status.limit)),
         ("retries", retries),
+        (
+            "evictions",
+            Some(status.preemptions)
+                .filter(|count| *count > 0)
+                .map(|count| count.to_string())
+                .unwrap_or_default(),
+        ),
+        ("checkpoint", status.checkpoint.as_ref().map(checkpoint).unwrap_or_default()),
+        ("using", usage(status)),
         (if status.machines > 1 { "machines" } else { "machine" }, places.join("; ")),
         ("sites", if places.is_empty() { some_of(&status.sites, 8) } else { String::new() }),
         ("submitted", instant(status.submitted)),

@@ -6,7 +6,7 @@ use gridlore_model::{
     fit::Degree,
     hostlist,
     term::gl,
-    text::counted,
+    text::{counted, some_of},
     units::{Quantity, format_duration, format_size},
 };
 use gridlore_service::api::Matches;
@@ -50,9 +50,15 @@ fn network(part: &Part) -> String {
     format!("{}{}", part.label(), rate.unwrap_or_default())
 }
 
+fn storage(part: &Part) -> String {
+    let size =
+        part.thing.number(&gl::SIZE).map(|bytes| format!(" ({})", format_size(bytes as u64)));
+    format!("{}{}", part.label(), size.unwrap_or_default())
+}
+
 fn parts(shape: &Shape, kind: PartKind) -> String {
     let mut labels: Vec<String> =
-        shape.parts_of(kind).map([cpu, gpu, network][kind as usize]).collect();
+        shape.parts_of(kind).map([cpu, gpu, network, storage, storage][kind as usize]).collect();
     if kind != PartKind::Gpu {
         labels.sort();
         labels.dedup();
@@ -102,6 +108,13 @@ pub fn table(matches: &Matches, with_sites: bool, most_rows: usize) -> String {
             parts(shape, PartKind::Cpu),
             parts(shape, PartKind::Gpu),
             parts(shape, PartKind::Network),
+            shape
+                .thing
+                .number(&gl::CUDA)
+                .map(|version| format!("{version:.1}"))
+                .unwrap_or_default(),
+            some_of(shape.parts_of(PartKind::Data).map(storage), 3),
+            parts(shape, PartKind::Scratch),
             about.degree.filter(|_| has_degrees).map_or("", Degree::name).into(),
             about.free.map_or(String::new(), |free| match free.starts_in.is_zero() {
                 true => "now".into(),
@@ -121,8 +134,8 @@ pub fn table(matches: &Matches, with_sites: bool, most_rows: usize) -> String {
         ((cells, family.map(|(family, _)| family)), shape)
     }));
     let mut table = Table::new(&[
-        "SITE", "MACHINES", ">COUNT", ">CORES", ">MEMORY", "CPU", "GPUS", "NETWORK", "MATCH",
-        "START", "IDLE NOW",
+        "SITE", "MACHINES", ">COUNT", ">CORES", ">MEMORY", "CPU", "GPUS", "NETWORK", "CUDA",
+        "DATA", "SCRATCH", "MATCH", "START", "IDLE NOW",
     ]);
     for (([site, rest @ ..], _), names) in rows.iter().take(most_rows) {
         table.row(

@@ -35,10 +35,15 @@ pub fn table(sites: &[SiteState]) -> String {
             .offer
             .map(|(machines, _)| machines)
             .filter(|all| *all > load.map_or(0, |load| load.machines[1]));
-        let takes = site
-            .offer
-            .filter(|_| load.is_some())
-            .map_or("", |(_, admits)| if admits { "yes" } else { "no" });
+        let takes = site.offer.filter(|_| load.is_some()).map_or("", |(_, admits)| {
+            if !admits {
+                "no"
+            } else if load.is_some_and(|load| load.pause.is_some()) {
+                "paused"
+            } else {
+                "yes"
+            }
+        });
         let first = [
             site.name.to_string(),
             site.state().into(),

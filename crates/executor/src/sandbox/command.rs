@@ -29,6 +29,8 @@ pub struct Command {
     folder: CString,
     account: Option<u32>,
     ruleset: Option<OwnedFd>,
+    /// With its own standard output and error, it also has its own process group.
+    pub streams: Option<[std::fs::File; 2]>,
     /// Why the child could not `exec`.
     error: c_int,
 }
@@ -42,6 +44,11 @@ extern "C" fn child(command: *mut c_void) -> c_int {
         libc::sigemptyset(&mut none);
         libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        if let Some([out, err]) = &command.streams {
+            libc::dup2(out.as_raw_fd(), 1);
+            libc::dup2(err.as_raw_fd(), 2);
+            libc::setpgid(0, 0);
+        }
         let is_ready = libc::chdir(command.folder.as_ptr()) == 0
             && command.account.is_none_or(|id| {
                 libc::syscall(libc::SYS_setgroups, 0, null::<u32>()) == 0
@@ -95,7 +102,16 @@ impl Command {
         let (arguments, environment) =
             (pointers(&strings[..words.len()], 1), pointers(&strings[words.len()..], 3));
         let folder = CString::new(folder.as_os_str().as_bytes())?;
-        Ok(Self { strings, arguments, environment, folder, account, ruleset, error: 0 })
+        Ok(Self {
+            strings,
+            arguments,
+            environment,
+            folder,
+            account,
+            ruleset,
+            streams: None,
+            error: 0,
+        })
     }
 
     pub fn spawn(&mut self, variables: [Option<String>; 2]) -> io::Result<Pid> {

@@ -4,6 +4,7 @@
 //! read-only and forbids further mounts. A container needs mounts, so its software is mounted read-only.
 
 use super::Setting;
+use crate::Mount;
 use landlock::{
     ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules,
 };
@@ -118,9 +119,17 @@ pub fn enter(setting: &Setting) -> io::Result<Option<OwnedFd>> {
     // Often a link into `/run`.
     if let Some(resolver) = fs::canonicalize("/etc/resolv.conf")
         .ok()
-        .filter(|real| work.network && !root.at(real).exists())
+        .filter(|real| work.isolation.is_none() && !root.at(real).exists())
     {
         root.bind(&resolver, &resolver)?;
+    }
+    if let Some(isolation) = work
+        .isolation
+        .as_ref()
+        .filter(|isolation| !isolation.ranks.is_empty() && Path::new("/etc/hosts").is_file())
+    {
+        fs::write(scratch.join("hosts"), super::network::hosts(isolation, rank.number))?;
+        root.bind(&scratch.join("hosts"), "/etc/hosts")?;
     }
     root.bind(&scratch.join("work"), WORK)?;
     root.bind(&scratch.join("tmp"), "/tmp")?;
@@ -141,6 +150,12 @@ pub fn enter(setting: &Setting) -> io::Result<Option<OwnedFd>> {
     )?;
     root.fresh("proc", "/proc", "")?;
     work.shares.iter().try_for_each(|share| root.bind(share, share))?;
+    for Mount { source, target, is_writable } in &rank.mounts {
+        root.bind(source, target)?;
+        if !is_writable {
+            context(target, make_read_only(&root.at(target)))?;
+        }
+    }
     for hidden in setting.hidden.iter().filter(|hidden| root.at(hidden).exists()) {
         root.fresh("tmpfs", hidden, "mode=0,size=4k")?;
     }
@@ -188,7 +203,13 @@ pub fn enter(setting: &Setting) -> io::Result<Option<OwnedFd>> {
         .map(Path::new)
         .into_iter()
         .chain(devices)
-        .chain(work.shares.iter().map(PathBuf::as_path));
+        .chain(work.shares.iter().map(PathBuf::as_path))
+        .chain(
+            rank.mounts
+                .iter()
+                .filter(|mount| mount.is_writable)
+                .map(|mount| mount.target.as_path()),
+        );
     let rules = || {
         Ruleset::default()
             .handle_access(AccessFs::from_all(LANDLOCK))?

@@ -1,16 +1,18 @@
 //! The first process of a sandbox. It builds the job's file system, and runs each task until all of
 //! that task's processes are gone.
 
-use super::{NOBODY, Setting, Status, command::Command, filesystem};
-use crate::memory::Processes;
+use super::{NOBODY, Setting, Status, command::Command, filesystem, network, shepherd::Shepherd};
 use gridlore_model::job::Ending;
 use rustix::{
     fs::{Gid, Uid},
-    process::{self, Pid, Signal, WaitOptions},
+    process::{self, Signal},
 };
 use std::{
     fs, io,
-    os::{fd::AsRawFd, unix::fs::PermissionsExt},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::PermissionsExt,
+    },
     path::PathBuf,
 };
 
@@ -18,6 +20,7 @@ use std::{
 pub fn run(
     setting: &Setting,
     (uid, gid): (Uid, Gid),
+    hatch: Option<OwnedFd>,
     signals: &libc::sigset_t,
     report: &mut dyn FnMut(Status) -> bool,
 ) -> io::Result<()> {
@@ -29,14 +32,17 @@ pub fn run(
         Signal::USR1
     }))?;
     process::setsid()?;
+    // The job cannot get at this process's descriptors.
+    let outside = fs::File::open(scratch)?;
+    let isolation = work.isolation.as_ref().filter(|_| confined);
     let (folders, ruleset): (Vec<PathBuf>, _) = if confined {
         if !uid.is_root() {
             fs::write("/proc/self/setgroups", "deny")?;
             fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
             fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))?;
         }
-        if !work.network {
-            raise_loopback()?;
+        if let Some((isolation, hatch)) = isolation.zip(hatch) {
+            network::set_up(isolation, rank.number, &hatch)?;
         }
         ([filesystem::WORK, "/tmp", "/dev/shm"].map(Into::into).into(), filesystem::enter(setting)?)
     } else {
@@ -61,7 +67,8 @@ pub fn run(
         (words[0], path) =
             (format!("{}/script", folder.display()), format!("{}:{path}", folder.display()));
     }
-    words.splice(..0, work.extras.container.iter().cloned());
+
+    let proxies = isolation.map(network::variables).unwrap_or_default();
     let usual = [("PATH", &*path), ("HOME", &home), ("TMPDIR", &tmp), ("LANG", "C.UTF-8")];
     let (has_container, has_script) =
         (!work.extras.container.is_empty(), work.extras.script.is_some());
@@ -80,10 +87,32 @@ pub fn run(
     let usual = usual.into_iter().chain(
         special.into_iter().filter_map(|(applies, name, value)| applies.then_some((name, value))),
     );
-    let asked =
-        work.environment.iter().chain(&rank.environment).map(|(name, value)| (&**name, &**value));
+    let asked = proxies
+        .iter()
+        .chain(&work.environment)
+        .chain(&rank.environment)
+        .map(|(name, value)| (&**name, &**value));
     let account = (confined && uid.is_root()).then_some(NOBODY);
-    let mut command = Command::new(&words, usual.chain(asked), &folders[0], account, ruleset)?;
+    let environment: Vec<(&str, &str)> = usual.chain(asked).collect();
+    let prepare = |words: Vec<String>| {
+        let (words, ruleset) = (
+            [work.extras.container.clone(), words].concat(),
+            ruleset.as_ref().map(OwnedFd::try_clone).transpose()?,
+        );
+        Command::new(&words, environment.iter().copied(), &folders[0], account, ruleset)
+    };
+    let mut command = prepare(words)?;
+    let visit = |words: Vec<String>, streams| {
+        let program = words.first().cloned().unwrap_or_default();
+        let started = prepare(words).and_then(|mut command| {
+            command.streams = Some(streams);
+            command.spawn([None, None])
+        });
+        started.map_err(|error| not_run(&program, &error))
+    };
+    let rank_folder = PathBuf::from(format!("/proc/self/fd/{}", outside.as_raw_fd()));
+    let checkpoint = work.extras.checkpoint.as_deref().map(|folder| (folders[0].as_path(), folder));
+    let mut shepherd = Shepherd::new(confined, signals, &rank_folder, checkpoint);
     let count_files = || {
         folders
             .iter()
@@ -101,7 +130,7 @@ pub fn run(
                 .map(|index| format!("SLURM_ARRAY_TASK_ID={index}")),
         ];
         let (ending, was_stopped) = match command.spawn(indexes) {
-            Ok(job) => shepherd(job, confined, signals),
+            Ok(job) => shepherd.follow(job, &visit),
             Err(error) => (not_run(&work.command[0], &error), false),
         };
         let has_next = position + 1 < count && !was_stopped && when_clean == Some(count_files());
@@ -121,68 +150,4 @@ fn not_run(program: &str, error: &io::Error) -> Ending {
         io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory => super::not_made(error),
         _ => Ending::NotStarted { code: 126, cause: format!("cannot run {program}: {error}") },
     }
-}
-
-/// Reaps orphans and passes signals on, until the command and all that it started have ended.
-/// Also says whether it was told to stop.
-fn shepherd(job: Pid, confined: bool, signals: &libc::sigset_t) -> (Ending, bool) {
-    let signal_all = |signal: Signal| {
-        if confined {
-            // SAFETY: in a PID namespace of its own, -1 means only the job's processes.
-            unsafe { libc::kill(-1, signal.as_raw()) };
-        } else {
-            let descendants =
-                Processes::read().descendants(process::getpid().as_raw_nonzero().get());
-            descendants
-                .into_iter()
-                .filter_map(Pid::from_raw)
-                .for_each(|pid| _ = process::kill_process(pid, signal));
-        }
-    };
-    let (mut ending, mut has_grace, mut was_stopped) = (None, false, false);
-    loop {
-        let mut signal = 0;
-        // SAFETY: both pointers are to initialised values.
-        unsafe { libc::sigwait(signals, &mut signal) };
-        match signal {
-            libc::SIGTERM => signal_all(Signal::TERM),
-            libc::SIGUSR1 => signal_all(Signal::KILL),
-            _ => {}
-        }
-        was_stopped |= signal != libc::SIGCHLD;
-        // After a stop, children keep their grace even if the shell that started them is gone.
-        has_grace = (has_grace || signal == libc::SIGTERM) && signal != libc::SIGUSR1;
-        loop {
-            match process::wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if pid == job => {
-                    ending = status
-                        .exit_status()
-                        .map(Ending::Exited)
-                        .or(status.terminating_signal().map(Ending::Signalled));
-                }
-                Ok(Some(_)) => {}
-                Ok(None) => break,
-                Err(_) => return (ending.unwrap_or(Ending::Signalled(libc::SIGKILL)), was_stopped),
-            }
-        }
-        if ending.is_some() && !has_grace {
-            signal_all(Signal::KILL);
-        }
-    }
-}
-
-fn raise_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket(
-        rustix::net::AddressFamily::UNIX,
-        rustix::net::SocketType::DGRAM,
-        None,
-    )?;
-    // SAFETY: all zeroes is a valid `ifreq`, and this request reads only its name and flags.
-    let outcome = unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
-        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
-    };
-    if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

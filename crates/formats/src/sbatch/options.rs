@@ -27,16 +27,16 @@ const TABLE: [(Meaning, &str); 7] = [
         Meaning::Honoured,
         "array/a= begin/b= constraint/C= cpus-per-gpu= cpus-per-task/c= exclude/x= exclusive export= gpus/G= \
          gpus-per-node= gpus-per-task= gres= job-name/J= mem= mem-per-cpu= mem-per-gpu= mincpus= nodelist/w= \
-         nodes/N= ntasks/n= ntasks-per-node= time/t= tmp=",
+         nodes/N= ntasks/n= ntasks-per-node= time/t= tmp= no-requeue requeue",
     ),
-    (Meaning::Harmless, "no-requeue parsable quiet/Q verbose/v comment= use-min-nodes ignore-pbs"),
+    (Meaning::Harmless, "parsable quiet/Q verbose/v comment= use-min-nodes ignore-pbs"),
     (
         Meaning::Local,
         "partition/p= account/A= qos/q= reservation= clusters/M= cluster-constraint= wckey= mcs-label= \
          mail-type= mail-user= nice priority= profile= acctg-freq= network= switches= contiguous spread-job \
          prefer= hint= distribution/m= cpu-freq= gpu-freq= gpu-bind= mem-bind= gres-flags= core-spec/S= \
          thread-spec= threads-per-core= cores-per-socket= sockets-per-node= extra-node-info/B= ntasks-per-core= \
-         ntasks-per-socket= oversubscribe/s share no-kill/k requeue time-min= get-user-env propagate open-mode= \
+         ntasks-per-socket= oversubscribe/s share no-kill/k time-min= get-user-env propagate open-mode= \
          kill-on-invalid-dep= wait-all-nodes= delay-boot= reboot output/o= error/e=",
     ),
     (Meaning::Refused("; `gridlore wait` waits for a job"), "dependency/d= wait/W hold/H"),

@@ -36,7 +36,7 @@ fn part_kind(text: &str, span: &Span) -> Result<PartKind, QueryError> {
     PartKind::ALL.into_iter().find(|kind| text.eq_ignore_ascii_case(kind.word())).ok_or_else(|| {
         QueryError::new(format!("`{text}` is not a part of a machine"), span).hint(
             did_you_mean(text, PartKind::ALL.map(PartKind::word))
-                .unwrap_or("the parts are `cpu`, `gpu` and `network`".into()),
+                .unwrap_or("the parts are `cpu`, `gpu`, `network`, `data` and `scratch`".into()),
         )
     })
 }
@@ -160,6 +160,10 @@ impl Parser {
         let Some(&Token::Op(op)) = self.peek() else { return Ok(Node::Class(subject)) };
         self.next += 1;
         let value = self.value()?;
+        if is_keyword(&subject, PartKind::Data.word()) {
+            let property = Word { text: "name".into(), ..subject };
+            return Ok(Node::Compare { part: Some(PartKind::Data), property, op, value });
+        }
         // A site's name may hold dots, so only a known part ends at the dot before a colon.
         let of_site = subject.text.contains(':');
         let Some((head, tail)) = subject.text.split_once('.') else {

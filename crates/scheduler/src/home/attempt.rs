@@ -194,6 +194,12 @@ impl Try {
                 if is_alone && spec.retries == 0 && !endings.is_empty() =>
             {
                 endings.resize(self.tasks.len(), Ending::Lost(why.clone()));
+                for ending in &mut endings {
+                    // Its user has been told that it is over, so it does not queue again.
+                    if let Ending::Preempted(why) = ending {
+                        *ending = Ending::Evicted(std::mem::take(why));
+                    }
+                }
                 (leg.started, leg.placements) = (Some(since(sane(ago) + sane(ran))), placements);
                 leg.state = State::Ended(since(ago), endings);
             }

@@ -29,6 +29,8 @@ pub struct Spec {
     pub throttle: Option<u32>,
     /// For each task.
     pub retries: u32,
+    /// Whether it must not start again after a site has taken its machine back.
+    pub no_restart: bool,
     /// How long after its submission it may start.
     pub begin: Duration,
     /// Whether it may be divided between sites at will.
@@ -48,6 +50,7 @@ impl Spec {
             array,
             throttle,
             retries,
+            no_restart: false,
             begin,
             span,
             bounds,
@@ -88,6 +91,7 @@ pub struct Tasks {
     pub failures: BTreeMap<u32, u32>,
     pub first_failure: Option<(u32, Ending)>,
     pub retries_used: u32,
+    pub preemptions: u32,
     retried: BTreeMap<u32, u32>,
     /// How many have ended, and how long they took together.
     timed: (u32, Duration),
@@ -140,7 +144,7 @@ impl Tasks {
 
     /// Counts the endings of an attempt's tasks, past the first `counted`. If it is over, the tasks
     /// that it never began wait again, at no cost.
-    fn settle(&mut self, tried: &Try, counted: usize, retries: u32) {
+    fn settle(&mut self, tried: &Try, counted: usize, spec: &Spec) {
         let endings = tried.endings();
         if tried.ended_at().is_some() {
             self.add(tried.tasks.start + endings.len() as u32..tried.tasks.end);
@@ -149,7 +153,10 @@ impl Tasks {
         for (task, ending) in tried.tasks.clone().zip(endings).skip(counted) {
             if ending == Ending::SUCCESS {
                 self.succeeded += 1;
-            } else if ending.may_be_retried() && self.retries_of(task) < retries {
+            } else if matches!(ending, Ending::Preempted(_)) && !spec.no_restart {
+                self.preemptions += 1;
+                self.add(task..task + 1);
+            } else if ending.may_be_retried() && self.retries_of(task) < spec.retries {
                 *self.retried.entry(task).or_default() += 1;
                 self.retries_used += 1;
                 self.add(task..task + 1);
@@ -202,7 +209,7 @@ impl Job {
 
     /// Counts what is new of an attempt that was not over, of whose endings so many were counted.
     pub(super) fn settle(&mut self, index: usize, counted: usize) {
-        self.tasks.settle(&self.tries[index], counted, self.submission.spec.retries);
+        self.tasks.settle(&self.tries[index], counted, &self.submission.spec);
         if let Some(at) = self.tries[index].ended_at() {
             (self.last_end, self.open) = (self.last_end.max(at), self.open - 1);
         }

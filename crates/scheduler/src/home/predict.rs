@@ -3,8 +3,8 @@
 //! Slowdown divides by the run time, so what counts is a job's chance of being short: the mean is
 //! harmonic. It moves, and jobs with the same limit and width count four times as much as the rest.
 
-use gridlore_model::job::Ask;
-use smol_str::SmolStr;
+use gridlore_model::{UserName, job::Ask};
+
 use std::{collections::HashMap, time::Duration};
 
 /// Shorter runs count as this many seconds, as they do in bounded slowdown.
@@ -14,8 +14,8 @@ const MAX_KINDS: usize = 100_000;
 /// A GPU counts as this many cores.
 const GPU_CORES: u32 = 8;
 
-/// An account, a limit and a width.
-pub type Kind = (SmolStr, u64, u64);
+/// A user, a limit and a width.
+pub type Kind = (UserName, u64, u64);
 
 #[derive(Clone, Copy, Default)]
 struct History {
@@ -32,7 +32,7 @@ impl History {
 
 #[derive(Default)]
 pub struct Predictor {
-    users: HashMap<SmolStr, History>,
+    users: HashMap<UserName, History>,
     kinds: HashMap<Kind, History>,
 }
 
@@ -46,7 +46,7 @@ fn width(ask: &Ask) -> u64 {
 }
 
 pub fn kind(ask: &Ask) -> Kind {
-    (ask.user.account.clone(), ask.limit.as_secs(), width(ask))
+    (ask.user.clone(), ask.limit.as_secs(), width(ask))
 }
 
 impl Predictor {
@@ -55,7 +55,7 @@ impl Predictor {
             self.kinds.clear();
         }
         self.kinds.entry(kind(ask)).or_default().add(ran.as_secs_f64(), 0.75);
-        self.users.entry(ask.user.account.clone()).or_default().add(ran.as_secs_f64(), 0.85);
+        self.users.entry(ask.user.clone()).or_default().add(ran.as_secs_f64(), 0.85);
     }
 
     /// In seconds. A user's first job is taken to run for a tenth of its limit.
@@ -64,7 +64,7 @@ impl Predictor {
         let prior = History { runs: 1.0, inverses: 1.0 / (limit / 10.0).max(SHORTEST) };
         let evidence = [
             (self.kinds.get(&kind(ask)), 1.0),
-            (self.users.get(&ask.user.account), 0.25),
+            (self.users.get(&ask.user), 0.25),
             (Some(&prior), 0.25),
         ];
         let (mut runs, mut inverses) = (0.0, 0.0);

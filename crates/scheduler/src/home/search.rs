@@ -25,6 +25,20 @@ pub struct Candidate {
     pub cores: u64,
     /// For a request for groups, the ask that names this site's machines.
     pub ask: Option<Arc<Ask>>,
+    /// About how many bytes of the job's inputs it lacks.
+    pub lacks: u64,
+    pub is_paused: bool,
+}
+
+impl Candidate {
+    pub fn new(site: SiteName, units: u32, cores: u64) -> Self {
+        Self { site, tier: 0, units, cores, ask: None, lacks: 0, is_paused: false }
+    }
+
+    /// Lower is better.
+    pub fn rank(&self) -> (bool, u32, u64) {
+        (self.is_paused, self.tier, self.lacks)
+    }
 }
 
 /// Sites that meet a job together, and what each is asked for.

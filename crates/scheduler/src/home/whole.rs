@@ -80,7 +80,12 @@ impl Whole {
                 let luck = stable_hash(candidate.site.as_str().bytes().chain(seed.to_le_bytes()));
                 let draw = -(luck as f64 / u64::MAX as f64).ln() / candidate.cores.max(1) as f64;
                 let is_silent = turn.silence(&candidate.site) >= SILENT;
-                (is_silent, candidate.tier, candidate.site != search.id.home, draw.abs().to_bits())
+                (
+                    is_silent,
+                    candidate.rank(),
+                    candidate.site != search.id.home,
+                    draw.abs().to_bits(),
+                )
             });
         }
         for candidate in new.into_iter().take(room) {
@@ -104,7 +109,7 @@ impl Whole {
         let rank = |site: &SiteName, spare: u32| {
             let tier = search.candidates.sites.iter().find(|candidate| candidate.site == *site);
             let has_failed = search.avoid.as_ref() == Some(site);
-            (has_failed, tier.map(|candidate| candidate.tier), spare, *site != search.id.home)
+            (has_failed, tier.map(Candidate::rank), spare, *site != search.id.home)
         };
         let (site, Offer { hold, spare, .. }) =
             offers.clone().min_by_key(|(site, offer)| rank(site, offer.spare))?;

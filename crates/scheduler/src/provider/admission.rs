@@ -3,11 +3,12 @@
 use super::machines::{Kind, Machines, least};
 use crate::{
     Note, Turn,
-    protocol::{Answer, Ticket, ToHome},
+    protocol::{Answer, Message, Ticket, ToHome, ToSite},
 };
 use gridlore_model::{
     SiteName, codec,
     job::{MAX_MACHINES, MAX_TIME_LIMIT},
+    policy::Guests,
 };
 use std::collections::BTreeMap;
 
@@ -25,6 +26,14 @@ pub fn refuse(ticket: &Ticket, reason: String, turn: &mut Turn) {
         reason.clone(),
     ));
     reply(ticket, Answer::Refused(reason), turn);
+}
+
+pub fn turn_away(from: &SiteName, message: Message, turn: &mut Turn) {
+    if let Message::ToSite(ToSite::Ticket(ticket)) = message
+        && ticket.id.job.home == *from
+    {
+        refuse(&ticket, format!("it has no proof that {from} acts for {}", ticket.ask.user), turn);
+    }
 }
 
 /// About how much memory each home's tickets take.
@@ -55,13 +64,16 @@ impl Budget {
         let (ask, home) = (&ticket.ask, &ticket.id.job.home);
         let bytes = 768 + 8 * codec::encode(0, ask).len();
         let mut judge = || {
-            if ask.user.site != *home || ask.limit > MAX_TIME_LIMIT || ask.machines() > MAX_MACHINES
-            {
+            if ask.limit > MAX_TIME_LIMIT || ask.machines() > MAX_MACHINES {
                 return Err("the ticket is not valid".into());
             } else if home != site && self.0.get(home).unwrap_or(&0) + bytes > BYTES_PER_SITE {
                 return Err("its queue is full".into());
             }
-            machines.inventory.policy.refusal(site, ask).map_or(Ok(()), Err)?;
+            let policy = &machines.inventory.policy;
+            policy.refusal(site, ask).map_or(Ok(()), Err)?;
+            if policy.banned.contains(&Guests::Site(home.clone())) {
+                return Err(format!("it does not take jobs from {home}"));
+            }
             let wants = machines
                 .wants(site, ask)
                 .ok_or("too few of the machines that it runs jobs on fit")?;
@@ -69,7 +81,7 @@ impl Budget {
                 ([cores, _], Some(most)) if cores > most.into() => {
                     Err(format!("it allows a job at most {most} cores"))
                 }
-                (least, _) if home != site && !machines.is_within_share(least, true) => {
+                (least, _) if ask.user.site != *site && !machines.is_within_share(least, true) => {
                     Err("it is more than guests may have there".into())
                 }
                 _ => Ok((wants, bytes)),

@@ -11,6 +11,8 @@ use std::{
 pub struct Room {
     pub cores: u32,
     pub memory: u64,
+    /// In MiB, which keeps a room at 32 bytes.
+    pub disk: u32,
     pub gpus: u128,
 }
 
@@ -19,6 +21,7 @@ impl Room {
         Self {
             cores: self.cores.saturating_add(other.cores),
             memory: self.memory.saturating_add(other.memory),
+            disk: self.disk.saturating_add(other.disk),
             gpus: self.gpus | other.gpus,
         }
     }
@@ -27,6 +30,7 @@ impl Room {
         Self {
             cores: self.cores.saturating_sub(other.cores),
             memory: self.memory.saturating_sub(other.memory),
+            disk: self.disk.saturating_sub(other.disk),
             gpus: self.gpus & !other.gpus,
         }
     }
@@ -36,6 +40,7 @@ impl Room {
         Self {
             cores: self.cores.max(other.cores),
             memory: self.memory.max(other.memory),
+            disk: self.disk.max(other.disk),
             gpus: self.gpus | other.gpus,
         }
     }
@@ -46,6 +51,7 @@ impl Room {
 pub struct Need {
     pub cores: u32,
     pub memory: u64,
+    pub disk: u32,
     pub gpus: u32,
     pub among: u128,
 }
@@ -54,6 +60,7 @@ impl Need {
     pub fn fits(&self, free: Room) -> bool {
         self.cores <= free.cores
             && self.memory <= free.memory
+            && self.disk <= free.disk
             && (self.gpus == 0 || self.gpus <= (free.gpus & self.among).count_ones())
     }
 
@@ -63,8 +70,12 @@ impl Need {
             while gpus.count_ones() > self.gpus {
                 gpus &= !(1 << gpus.ilog2());
             }
-            Room { cores: self.cores, memory: self.memory, gpus }
+            self.with(gpus)
         })
+    }
+
+    pub fn with(&self, gpus: u128) -> Room {
+        Room { cores: self.cores, memory: self.memory, disk: self.disk, gpus }
     }
 }
 
@@ -167,7 +178,7 @@ mod tests {
     use super::*;
     use proptest::{prelude::*, test_runner::RngSeed};
 
-    const CAPACITY: Room = Room { cores: 8, memory: 16, gpus: 0b1111 };
+    const CAPACITY: Room = Room { cores: 8, memory: 16, disk: 0, gpus: 0b1111 };
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
@@ -185,7 +196,7 @@ mod tests {
                 };
                 let expected = (from..).find(fits).unwrap();
                 let (from, seconds) = (Duration::from_secs(from), Duration::from_secs(length));
-                let need = Need { cores, memory, gpus, among };
+                let need = Need { cores, memory, disk: 0, gpus, among };
                 let start = *calendar.openings(CAPACITY, need, from, seconds).next().unwrap().start();
                 let room = need.take(calendar.free(CAPACITY, &(start..start + seconds))).unwrap();
                 prop_assert_eq!((start.as_secs(), room.gpus.count_ones(), room.gpus & !among), (expected, gpus, 0));
@@ -196,7 +207,7 @@ mod tests {
                 prop_assert_eq!(undone, before);
                 for second in &mut used[expected as usize..(expected + length) as usize] {
                     prop_assert_eq!(second.gpus & room.gpus, 0);
-                    *second = Room { cores: second.cores + cores, memory: second.memory + memory, gpus: second.gpus | room.gpus };
+                    *second = Room { cores: second.cores + cores, memory: second.memory + memory, disk: 0, gpus: second.gpus | room.gpus };
                 }
             }
         }

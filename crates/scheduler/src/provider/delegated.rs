@@ -321,7 +321,8 @@ impl Delegated {
             .flat_map(|(kind, _)| each(kind))
             .filter(|(index, _)| numbers.contains(index));
         let rooms: Vec<_> = rooms.map(room).collect::<Option<_>>()?;
-        (rooms.len() == job.ask.machines() as usize).then(|| machines.placements(&job.ask, &rooms))
+        (rooms.len() == job.ask.machines() as usize)
+            .then(|| machines.placements(&self.site, &job.ask, &rooms))
     }
 
     pub fn hear(&mut self, id: Serial, news: PilotNews, machines: &Machines, turn: &mut Turn) {

@@ -6,6 +6,7 @@ use gridlore_model::{
     fit::Ranker,
     job::{Demand, Resources},
     policy::JobPolicy,
+    term::gl,
 };
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
@@ -75,6 +76,32 @@ pub struct LocalTerms {
     pub drained: BTreeSet<SmolStr>,
     /// If a batch system does the queueing, the most jobs to have waiting in it.
     pub delegated: Option<usize>,
+    /// What others are using of the site's one machine.
+    pub withheld: Withheld,
+    /// The GPUs of each machine that guests never get.
+    pub kept_gpus: u128,
+    /// Whether the guests that are running must go.
+    pub evicts_guests: bool,
+    /// Whether guests may use the host's own network.
+    pub is_open_to_guests: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Withheld {
+    pub cores: u32,
+    pub memory: u64,
+    pub disk: u64,
+    pub gpus: u128,
+}
+
+impl Withheld {
+    pub(super) fn room(self) -> Room {
+        Room { cores: self.cores, memory: self.memory, disk: mebibytes(self.disk), gpus: self.gpus }
+    }
+}
+
+fn mebibytes(bytes: u64) -> u32 {
+    bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX)
 }
 
 fn capacity(shape: &Shape) -> Room {
@@ -83,12 +110,21 @@ fn capacity(shape: &Shape) -> Room {
     Room {
         cores: shape.cores.unwrap_or(shape.gpus().max(1)),
         memory: shape.memory.unwrap_or(0),
+        disk: mebibytes(
+            shape
+                .scratch()
+                .and_then(|scratch| scratch.number(&gl::SIZE))
+                .map(|bytes| bytes as u64)
+                .or(shape.disk)
+                .unwrap_or(0),
+        ),
         gpus,
     }
 }
 
 /// What was not asked for is the share of the machine that the cores or the GPUs stand for.
-fn need(asked: Resources, capacity: Room, among: u128) -> Need {
+/// Where outside use has left only `lent`, a share is of that, but no less than half its size.
+fn need(asked: Resources, capacity: Room, lent: Room, among: u128) -> Need {
     let share = |whole: u64, part: u32, of: u32| {
         (u128::from(whole) * u128::from(part)).checked_div(of.into()).unwrap_or(0) as u64
     };
@@ -100,7 +136,23 @@ fn need(asked: Resources, capacity: Room, among: u128) -> Need {
         cores,
         capacity.cores,
     )));
-    Need { cores, memory, gpus: asked.gpus, among }
+    let shrunk = |is_share: bool, share: u64, left: u64, whole: u64| {
+        let part =
+            (u128::from(share) * u128::from(left)).checked_div(whole.into()).filter(|_| is_share);
+        part.map_or(share, |part| share.div_ceil(2).max(part as u64))
+    };
+    Need {
+        cores: shrunk(
+            asked.cores.is_none() && !asked.exclusive,
+            cores.into(),
+            lent.cores.into(),
+            capacity.cores.into(),
+        ) as u32,
+        memory: shrunk(asked.memory.is_none(), memory, lent.memory, capacity.memory),
+        disk: mebibytes(asked.disk),
+        gpus: asked.gpus,
+        among,
+    }
 }
 
 impl Inventory {
@@ -114,7 +166,12 @@ impl Inventory {
 
     /// The machines that could meet a demand if they were idle, best fit first: the first of some
     /// that follow each other in [`Self::runners`], their number, and what it takes of each.
-    pub(super) fn choices(&self, site: &SiteName, demand: &Demand) -> Vec<(SmolStr, usize, Need)> {
+    pub(super) fn choices(
+        &self,
+        site: &SiteName,
+        demand: &Demand,
+        is_guest: bool,
+    ) -> Vec<(SmolStr, usize, Need)> {
         let Demand { filter, resources, .. } = demand;
         let Ok(matcher) = Matcher::new(filter) else { return Vec::new() };
         // Where a class of machines is defined by its GPUs, the job gets those if there are enough.
@@ -132,7 +189,9 @@ impl Inventory {
                     .filter(|gpus| *gpus != 0);
                 let (capacity, among) =
                     (capacity(shape), defining.unwrap_or_else(|| matcher.matched_gpus(machine)));
-                let need = need(*resources, capacity, among);
+                let among = if is_guest { among & !self.terms.kept_gpus } else { among };
+                let need =
+                    need(*resources, capacity, capacity.minus(self.terms.withheld.room()), among);
                 if let Some(first) = names.next().filter(|_| need.fits(capacity)) {
                     choices.push((ranker.fit(shape), (first.clone(), 1 + names.count(), need)));
                 }
@@ -149,10 +208,14 @@ mod tests {
 
     #[test]
     fn a_job_gets_the_share_that_its_cores_or_gpus_stand_for() {
-        let machine = Room { cores: 64, memory: 512 << 30, gpus: 0b1111 };
+        let machine = Room { cores: 64, memory: 512 << 30, disk: 0, gpus: 0b1111 };
         let given = |cores, memory, gpus| {
-            let need =
-                need(Resources { cores, memory, gpus, exclusive: false }, machine, machine.gpus);
+            let need = need(
+                Resources { cores, memory, gpus, ..Resources::default() },
+                machine,
+                machine,
+                machine.gpus,
+            );
             (need.cores, need.memory >> 30)
         };
         assert_eq!(given(None, None, 0), (1, 8));
@@ -160,5 +223,15 @@ mod tests {
         assert_eq!(given(Some(2), None, 1), (2, 128));
         assert_eq!(given(Some(32), None, 1), (32, 256));
         assert_eq!(given(None, Some(1 << 30), 4), (64, 1));
+        let beside_owner = |cores, memory: u64| {
+            let need = need(
+                Resources { gpus: 4, ..Resources::default() },
+                machine,
+                Room { cores, memory: memory << 30, ..machine },
+                machine.gpus,
+            );
+            (need.cores, need.memory >> 30)
+        };
+        assert_eq!([beside_owner(60, 400), beside_owner(8, 100)], [(60, 400), (32, 256)]);
     }
 }

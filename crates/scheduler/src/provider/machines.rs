@@ -23,6 +23,8 @@ const SPARE_KINDS: usize = 1024;
 
 pub struct Machine {
     pub name: SmolStr,
+    pub whole: Room,
+    /// What outside use leaves of `whole`.
     pub capacity: Room,
     /// What holds and attempts have now. One that is overdue is here, but no longer in the calendar.
     pub taken: Room,
@@ -88,22 +90,23 @@ pub struct Machines {
     /// The cores and GPUs that guests have, and the most that they may.
     guests: [[u64; 2]; 2],
     numbers: HashMap<SmolStr, usize>,
-    kinds: HashMap<(Resources, Expr), Kind>,
+    kinds: HashMap<(Resources, Expr, bool), Kind>,
     prune_at: usize,
 }
 
 impl Machines {
     pub fn new(inventory: Inventory) -> Self {
-        let machine = |(name, capacity): (&SmolStr, _)| Machine {
+        let machine = |(name, whole): (&SmolStr, Room)| Machine {
             name: name.clone(),
-            capacity,
+            whole,
+            capacity: whole.minus(inventory.terms.withheld.room()),
             taken: Room::default(),
             calendar: Calendar::default(),
             reserved: [false; 2],
             is_drained: inventory.terms.drained.contains(name),
         };
         let all: Vec<Machine> = inventory.runners().map(machine).collect();
-        let whole = amounts(all.iter().map(|machine| machine.capacity));
+        let whole = amounts(all.iter().map(|machine| machine.whole));
         let allowed = inventory
             .terms
             .guest_share
@@ -118,10 +121,14 @@ impl Machines {
         }
     }
 
-    pub fn kind(&self, site: &SiteName, demand: &Demand) -> Kind {
-        let known = self.kinds.get(&(demand.resources, demand.filter.clone()));
+    fn key(&self, demand: &Demand, is_guest: bool) -> (Resources, Expr, bool) {
+        (demand.resources, demand.filter.clone(), is_guest && self.inventory.terms.kept_gpus != 0)
+    }
+
+    pub fn kind(&self, site: &SiteName, demand: &Demand, is_guest: bool) -> Kind {
+        let known = self.kinds.get(&self.key(demand, is_guest));
         known.cloned().unwrap_or_else(|| {
-            let choices = self.inventory.choices(site, demand).into_iter();
+            let choices = self.inventory.choices(site, demand, is_guest).into_iter();
             let choice = |(first, count, need): (SmolStr, usize, Need)| Choice {
                 machines: self.numbers[&first]..self.numbers[&first] + count,
                 need,
@@ -137,9 +144,10 @@ impl Machines {
             self.prune_at = 2 * self.kinds.len() + SPARE_KINDS;
         }
         let want = |demand: &Demand| {
-            let key = (demand.resources, demand.filter.clone());
+            let is_guest = ask.user.site != *site;
+            let key = self.key(demand, is_guest);
             let kind = self.kinds.get(&key).cloned().unwrap_or_else(|| {
-                let kind = self.kind(site, demand);
+                let kind = self.kind(site, demand, is_guest);
                 self.kinds.insert(key, kind.clone());
                 kind
             });
@@ -178,9 +186,9 @@ impl Machines {
                         best.pop();
                     }
                 }
-                let room = |gpus| Room { cores: need.cores, memory: need.memory, gpus };
+
                 let chosen = best.into_sorted_vec().into_iter();
-                rooms.extend(chosen.map(|(_, index, gpus)| (index, room(gpus))));
+                rooms.extend(chosen.map(|(_, index, gpus)| (index, need.with(gpus))));
                 if rooms.len() == enough {
                     break;
                 }
@@ -314,7 +322,7 @@ impl Machines {
         }
     }
 
-    pub fn placements(&self, ask: &Ask, rooms: &Rooms) -> Arc<[Placement]> {
+    pub fn placements(&self, site: &SiteName, ask: &Ask, rooms: &Rooms) -> Arc<[Placement]> {
         let demands = ask.demands.iter();
         let groups =
             demands.flat_map(|demand| std::iter::repeat_n(&demand.group, demand.machines as usize));
@@ -322,7 +330,9 @@ impl Machines {
             machine: self.all[*index].name.clone(),
             group: group.clone(),
             cores: room.cores,
-            memory: (self.all[*index].capacity.memory > 0).then_some(room.memory),
+            memory: (self.all[*index].whole.memory > 0).then_some(room.memory),
+            disk: room.disk,
+            is_open: ask.user.site == *site || self.inventory.terms.is_open_to_guests,
             gpus: room.gpus,
         };
         let mut placements: Vec<Placement> = rooms.iter().zip(groups).map(placement).collect();
@@ -334,8 +344,9 @@ impl Machines {
 
     /// Leaves out the machines that are no longer described.
     pub fn rooms(&self, placements: &[Placement]) -> Rooms {
-        let room = |Placement { machine, cores, memory, gpus, .. }: &Placement| {
-            let room = Room { cores: *cores, memory: memory.unwrap_or(0), gpus: *gpus };
+        let room = |Placement { machine, cores, memory, disk, gpus, .. }: &Placement| {
+            let room =
+                Room { cores: *cores, memory: memory.unwrap_or(0), disk: *disk, gpus: *gpus };
             Some((*self.numbers.get(machine)?, room))
         };
         placements.iter().filter_map(room).collect()

@@ -48,12 +48,24 @@ pub struct Load {
     pub gpus: [u64; 2],
     pub running: u64,
     pub queued: u64,
+    pub pause: Option<String>,
 }
 
 impl Load {
     pub fn policy_name(&self) -> &'static str {
         self.policy.map_or("slurm", Policy::name)
     }
+}
+
+fn in_outside_use(machine: &Machine, need: Need) -> Option<&'static str> {
+    let left = machine.capacity;
+    let causes = [
+        (need.cores > left.cores, "the cores that it needs are"),
+        (need.memory > left.memory, "the memory that it needs is"),
+        (need.disk > left.disk, "the disk space that it needs is"),
+        (!need.fits(left), "the GPUs that it needs are"),
+    ];
+    causes.into_iter().find_map(|(applies, cause)| applies.then_some(cause))
 }
 
 impl Provider {
@@ -108,7 +120,7 @@ impl Provider {
             share,
             ..Outlook::default()
         };
-        let is_admitted = ask.user.site == job.home && self.admits(ask);
+        let is_admitted = self.admits(ask);
         let Some(wants) = is_admitted.then(|| self.machines.wants(&self.site, ask)).flatten()
         else {
             return nothing;
@@ -211,6 +223,11 @@ impl Provider {
             _ if undrained.count() < *count as usize => {
                 return unknown("the machines that fit it are drained");
             }
+            _ if let Some(busy) = each(kind)
+                .find_map(|(index, need)| in_outside_use(&self.machines.all[index], need)) =>
+            {
+                return unknown(&format!("{busy} in use outside gridlore"));
+            }
             None if is_over_share && waiter.holds.is_empty() => {
                 return unknown("guests have all that they may have there");
             }
@@ -270,6 +287,11 @@ impl Provider {
             .or_else(|| {
                 let is_memory = free.clone().all(|(need, free)| free.memory < need.memory);
                 let cause = "no machine has all that it needs free at once";
+                let cause = if free.clone().all(|(need, free)| free.disk < need.disk) {
+                    "too little disk space is free"
+                } else {
+                    cause
+                };
                 Some(if is_memory { "too little memory is free" } else { cause }.into())
             })
     }
@@ -279,10 +301,14 @@ impl Provider {
         let Some(demand) = ask.demands.first().filter(|_| self.admits(ask)) else {
             return Vec::new();
         };
-        let (kind, length) = (self.machines.kind(&self.site, demand), ask.limit + GRACE);
+        let (kind, length) =
+            (self.machines.kind(&self.site, demand, ask.user.site != self.site), ask.limit + GRACE);
         let (queue, mut vacancies) = (self.ahead(Order::LAST, &kind).1, Vec::<Vacancy>::new());
-        for (index, need) in each(&kind).filter(|(index, _)| !self.machines.all[*index].is_drained)
-        {
+        let is_lent = |(index, need): &(usize, Need)| {
+            let machine = &self.machines.all[*index];
+            !machine.is_drained && need.fits(machine.capacity)
+        };
+        for (index, need) in each(&kind).filter(is_lent) {
             let machine = &self.machines.all[index];
             let mut openings = machine.calendar.openings(machine.capacity, need, now, length);
             let later = openings.next().map_or(now, |opening| *opening.start()) - now + queue;
@@ -308,12 +334,16 @@ impl Provider {
         let sum = |of: fn(Room) -> u32| {
             let all = self.machines.all.iter();
             all.fold([0, 0], |[used, all], machine| {
-                [used + u64::from(of(machine.taken)), all + u64::from(of(machine.capacity))]
+                [
+                    used + u64::from(of(machine.whole.minus(machine.free_now()))),
+                    all + u64::from(of(machine.whole)),
+                ]
             })
         };
         Load {
             policy: (!self.is_delegated()).then_some(self.machines.inventory.queueing.policy),
             machines: sum(|room| room.cores.min(1)),
+            pause: self.machines.inventory.policy.pause.clone(),
             cores: sum(|room| room.cores),
             gpus: sum(|room| room.gpus.count_ones()),
             running: self.running().count() as u64,

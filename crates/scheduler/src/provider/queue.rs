@@ -184,7 +184,8 @@ impl Queue {
     fn admit(&self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) -> Option<Waiter> {
         let (wants, bytes) = self.budget.admit(&self.site, &ticket, machines, turn)?;
         let (holds, reservation, told, expires, slowness) = Default::default();
-        let (from, is_saved, is_guest) = (Some(Time::ZERO), false, ticket.id.job.home != self.site);
+        let (from, is_saved, is_guest) =
+            (Some(Time::ZERO), false, ticket.ask.user.site != self.site);
         Some(Waiter {
             ticket,
             wants,
@@ -245,7 +246,7 @@ impl Queue {
     /// A ticket keeps its stamp, except that it joins the firm ones at their end.
     fn order(&self, ticket: &Ticket, old: Option<Order>, inventory: &Inventory) -> Order {
         let is_adaptive = inventory.queueing.policy == Policy::Adaptive;
-        let comes_last = inventory.terms.favours_own_users && ticket.id.job.home != self.site;
+        let comes_last = inventory.terms.favours_own_users && ticket.ask.user.site != self.site;
         let is_firm = ticket.is_aged || !(is_adaptive || comes_last);
         let (is_firm, stamp) = match (ticket.terms, old) {
             (Terms::Share { stamp, .. }, _) => (is_firm, stamp),
@@ -405,7 +406,7 @@ impl Queue {
         } else if terms == Terms::Standing(waiter.holds.len() as u32 + 1) {
             self.needs_pass = true;
         }
-        let placements = machines.placements(&ask, &hold.rooms);
+        let placements = machines.placements(&self.site, &ask, &hold.rooms);
         Some(Granted {
             ask,
             is_share,

@@ -1,6 +1,9 @@
 //! The attempts that were granted to this site, until their homes have collected their endings.
 
-use super::machines::{Machines, Rooms};
+use super::{
+    Inventory,
+    machines::{Machines, Rooms},
+};
 use crate::{
     Host, Key, Note, Placement, Record, Time, Turn,
     agenda::Agenda,
@@ -35,9 +38,26 @@ pub struct Run {
     /// Under a batch system, the job there that has its room.
     pub pilot: Option<Serial>,
     pub is_stopping: bool,
-    /// Why the site itself is stopping it.
-    eviction: Option<String>,
+    /// How it ends, if the site itself is stopping it.
+    pub eviction: Option<Ending>,
     pub ended: Option<(Time, Vec<Ending>)>,
+}
+
+impl Run {
+    /// The number of each of its ranks here among all the job's.
+    pub fn ranks(&self, site: &SiteName) -> Vec<u32> {
+        let own = self
+            .hosts
+            .iter()
+            .flat_map(|hosts| hosts.iter().zip(0..))
+            .filter(|(host, _)| host.site == *site);
+        let numbers: BTreeMap<&str, u32> =
+            own.map(|(host, rank)| (host.machine.as_str(), rank)).collect();
+        self.placements
+            .iter()
+            .map(|placement| *numbers.get(placement.machine.as_str()).unwrap_or(&0))
+            .collect()
+    }
 }
 
 /// A hold that has been granted.
@@ -86,8 +106,8 @@ impl Runs {
         self.entries.values().map(|entry| &entry.run)
     }
 
-    pub fn knows(&self, attempt: &Attempt) -> bool {
-        self.entries.contains_key(attempt)
+    pub fn get(&self, attempt: &Attempt) -> Option<&Run> {
+        self.entries.get(attempt).map(|entry| &entry.run)
     }
 
     pub fn rebook(&mut self, now: Time, machines: &mut Machines) {
@@ -166,23 +186,30 @@ impl Runs {
         false
     }
 
-    /// Stops the attempts of the users whom the site has banned.
+    /// Stops the attempts of the users whom the site has banned, and of guests if the owner is back.
     pub fn evict(&mut self, machines: &mut Machines, turn: &mut Turn) {
-        let is_banned = |run: &&mut Run| machines.inventory.policy.ban_on(&run.ask.user).is_some();
+        let (site, Inventory { policy, terms, .. }) = (&self.site, &machines.inventory);
         let live = self
             .entries
             .values_mut()
             .map(|entry| &mut entry.run)
             .filter(|run| run.ended.is_none() && !run.is_stopping);
         let mark = |run: &mut Run| {
-            run.eviction = Some(format!("{} has banned {}", self.site, run.ask.user));
-            run.attempt.clone()
+            let user = &run.ask.user;
+            let banned =
+                policy.ban_on(user).map(|_| Ending::Evicted(format!("{site} has banned {user}")));
+            let must_go = terms.evicts_guests && user.site != *site;
+            run.eviction = banned.or_else(|| {
+                must_go.then(|| {
+                    Ending::Preempted(format!("the owner of {site} took the machine back"))
+                })
+            });
+            run.eviction.as_ref().map(|_| run.attempt.clone())
         };
-        for attempt in live.filter(is_banned).map(mark).collect::<Vec<_>>() {
+        for attempt in live.filter_map(mark).collect::<Vec<_>>() {
             self.stop(&attempt, machines, turn);
         }
     }
-
     pub fn close(&mut self, attempt: &Attempt, early: Vec<Ending>, turn: &mut Turn) {
         if let Some(Entry { run: run @ Run { early: None, ended: None, .. }, .. }) =
             self.entries.get_mut(attempt)
@@ -217,7 +244,7 @@ impl Runs {
             run.ask.user.site != self.site,
         );
         if let Some((last @ Ending::Cancelled, why)) = endings.last_mut().zip(run.eviction.take()) {
-            *last = Ending::Evicted(why);
+            *last = why;
         }
         run.ended = Some((turn.now.saturating_sub(ago).max(run.since), endings));
         turn.step.notes.push(Note::Ended(Box::new(run.clone())));
@@ -237,7 +264,7 @@ impl Runs {
     }
 
     pub fn report(&self, attempt: Attempt, turn: &mut Turn) {
-        let run = self.entries.get(&attempt).map(|entry| &entry.run);
+        let run = self.get(&attempt);
         let progress = match run {
             None => Progress::Declined,
             Some(Run { ended: Some((at, endings)), since, .. }) => Progress::Ended {

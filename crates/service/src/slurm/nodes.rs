@@ -65,6 +65,8 @@ impl Peer {
                 text.extend(LASTING.map(|field| format!("{field}={} ", record.get(field))));
                 text += &format!("Partitions={}\n", published.join(","));
                 used.push(Placement {
+                    disk: 0,
+                    is_open: false,
                     machine: name.clone(),
                     group: SmolStr::default(),
                     cores: record.get("CPUAlloc").parse().unwrap_or(0),

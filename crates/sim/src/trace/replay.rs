@@ -100,12 +100,12 @@ pub fn run(
     sizes.sort_unstable();
     let at_least = |least: &u32| {
         let sites = workload.sites.iter().zip(&names).filter(|(site, _)| site.cores >= *least);
-        let candidate = |(site, name): (&super::Site, &gridlore_model::SiteName)| Candidate {
-            site: name.clone(),
-            tier: 0,
-            units: if split.is_some() { site.cores } else { 1 },
-            cores: site.cores.into(),
-            ask: None,
+        let candidate = |(site, name): (&super::Site, &gridlore_model::SiteName)| {
+            Candidate::new(
+                name.clone(),
+                if split.is_some() { site.cores } else { 1 },
+                site.cores.into(),
+            )
         };
         Arc::new(Candidates { sites: sites.map(candidate).collect(), layouts: Vec::new() })
     };

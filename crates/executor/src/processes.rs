@@ -1,16 +1,19 @@
-//! The host's process tree, and the memory that a job's part of it uses.
+//! The host's process tree, and the memory and CPU time that a job's part of it uses.
 //!
 //! Resident memory is watched because a limit on address space would break CUDA and the JVM.
 
-use std::{collections::HashMap, fs, os::unix::fs::MetadataExt};
+use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, time::Duration};
 
 pub struct Processes {
     children: HashMap<i32, Vec<i32>>,
+    /// With those of the children that each has reaped.
+    ticks: HashMap<i32, u64>,
 }
 
 impl Processes {
     pub fn read() -> Self {
         let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
+        let mut ticks = HashMap::new();
         for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
             let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else {
                 continue;
@@ -19,14 +22,24 @@ impl Processes {
             let stat =
                 String::from_utf8_lossy(&fs::read(entry.path().join("stat")).unwrap_or_default())
                     .into_owned();
-            let parent = stat
-                .rsplit_once(')')
-                .and_then(|(_, fields)| fields.split_whitespace().nth(1)?.parse().ok());
-            children.entry(parent.unwrap_or(0)).or_default().push(pid);
+            let fields = stat.rsplit_once(')').map_or("", |(_, fields)| fields).split_whitespace();
+            let mut numbers = fields.map(|field| field.parse::<u64>().unwrap_or(0));
+            children.entry(numbers.nth(1).unwrap_or(0) as i32).or_default().push(pid);
+            ticks.insert(pid, numbers.skip(9).take(4).sum());
         }
-        Self { children }
+        Self { children, ticks }
     }
 
+    /// Of `root` and all that it has started.
+    pub fn cpu_time(&self, root: i32) -> Duration {
+        let all = self.descendants(root).into_iter().chain([root]);
+        Self::time_of(all.filter_map(|pid| self.ticks.get(&pid)).sum())
+    }
+
+    /// `/proc` counts in hundredths of a second.
+    pub fn time_of(ticks: u64) -> Duration {
+        Duration::from_millis(ticks.saturating_mul(10))
+    }
     pub fn descendants(&self, root: i32) -> Vec<i32> {
         let (mut found, mut pending) = (Vec::new(), vec![root]);
         while let Some(pid) = pending.pop() {
@@ -40,6 +53,11 @@ impl Processes {
 
     /// Whether the descendants of `root` use more than `limit` bytes that the kernel cannot drop.
     pub fn use_more_than(&self, root: i32, limit: u64) -> bool {
+        self.memory(root, limit) > limit
+    }
+
+    /// The bytes that the descendants of `root` use. Up to `roughly`, the count is quick and may be too high.
+    pub fn memory(&self, root: i32, roughly: u64) -> u64 {
         let processes = self.descendants(root);
         // Files in memory count whether or not they are mapped, and once either way.
         let files = memory_files(&processes);
@@ -57,7 +75,8 @@ impl Processes {
             bytes(*pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"])
                 .unwrap_or_else(|| resident(pid))
         };
-        total(&resident) > limit && total(&proportional) > limit
+        let quick = total(&resident);
+        if quick > roughly { quick.min(total(&proportional)) } else { quick }
     }
 }
 
