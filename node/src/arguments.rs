@@ -4,7 +4,7 @@ mod job;
 mod sim;
 
 pub use job::{Job, Needs, begin};
-pub use sim::{Sim, SimFaults, SimNetwork, SimTrace};
+pub use sim::{Sim, SimFaults, SimMarket, SimNetwork, SimTrace};
 
 use clap::{Args, Parser, Subcommand};
 use gridlore_model::{SiteName, policy::Guests, units::parse_duration};
@@ -160,8 +160,14 @@ pub enum Command {
     Run(Job),
     /// Queue a command or a batch script, and print its id
     Submit(Job),
-    /// Show each site's use and queue
+    /// Show each site's use, queue and prices
     Sites,
+    /// Show use and balances, by site and by user
+    Ledger {
+        /// Write every receipt as CSV, to this file or to standard output
+        #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
+        csv: Option<PathBuf>,
+    },
     /// List the jobs that were submitted here, wherever their homes are
     Jobs {
         /// List all that have ended, and not only the last 20

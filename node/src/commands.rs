@@ -6,6 +6,8 @@ pub mod files;
 pub mod find;
 pub mod jobs;
 pub mod knowledge;
+pub mod ledger;
+pub mod market;
 pub mod sim;
 pub mod site;
 pub mod sparql;

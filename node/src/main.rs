@@ -8,8 +8,8 @@ mod show;
 use arguments::{Arguments, Command};
 use clap::Parser;
 use commands::{
-    autonomy, demo, files, find, jobs, knowledge, sim, site, sparql, submission, terms, testnet,
-    trace,
+    autonomy, demo, files, find, jobs, knowledge, ledger, market, sim, site, sparql, submission,
+    terms, testnet, trace,
 };
 use console::{Console, Exit};
 use gridlore_service::{Context, Folder, Result, api::Pause};
@@ -43,6 +43,8 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Sim(arguments::Sim::Network(options)) => sim::network(console, options),
         Command::Sim(arguments::Sim::Trace(options)) => trace::run(console, options),
         Command::Sim(arguments::Sim::Faults(options)) => sim::faults(console, &options),
+        Command::Sim(arguments::Sim::Market(options)) => market::run(console, options),
+        Command::Ledger { csv } => ledger::run(console, &folder()?, csv.as_deref()),
         Command::Sites => site::list(console, &folder()?),
         Command::Allow { guests } => site::set_guests(console, &folder()?, guests, Vec::new()),
         Command::Deny { guests } => site::set_guests(console, &folder()?, Vec::new(), guests),
@@ -69,6 +71,12 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Find(options) => find::run(console, &folder()?, options),
         Command::Terms { text } => terms::run(console, &folder()?, text.unwrap_or_default()),
         Command::Sparql(options) => sparql::run(console, &folder()?, options),
+        Command::Run(options) if options.dry_run => {
+            submission::dry_run(console, &folder()?, options, true)
+        }
+        Command::Submit(options) if options.dry_run => {
+            submission::dry_run(console, &folder()?, options, false)
+        }
         Command::Run(options) => jobs::run(console, &folder()?, options),
         Command::Submit(options) => submission::submit(console, &folder()?, options),
         Command::Jobs { all } => jobs::list(console, &folder()?, all),

@@ -2,6 +2,7 @@
 
 pub mod explanation;
 pub mod jobs;
+pub mod ledger;
 pub mod machines;
 pub mod sites;
 pub mod table;

@@ -114,6 +114,7 @@ pub fn queue() {
                 .call(Submit {
                     home: None,
                     no_restart: false,
+                    wishes: Default::default(),
                     machines,
                     throttle: None,
                     resources,

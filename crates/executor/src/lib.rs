@@ -175,3 +175,10 @@ pub fn with_socket_path<T>(
     )?;
     use_path(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into())
 }
+
+/// Replaces a file whole.
+fn put(path: &Path, value: &(impl Serialize + ?Sized)) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    std::fs::write(&draft, gridlore_model::codec::encode(FORMAT, value))
+        .and_then(|()| std::fs::rename(draft, path))
+}

@@ -91,7 +91,9 @@ impl Running {
     }
 
     pub fn stop(&mut self, why: Ending) {
-        self.stop_within(why, GRACE);
+        if self.stopped.is_none() {
+            self.stop_within(why, GRACE);
+        }
     }
 
     pub fn stop_within(&mut self, why: Ending, grace: Duration) {
@@ -99,6 +101,7 @@ impl Running {
             (self.stopped, self.deadline) = (Some(why), Instant::now() + grace);
             self.ranks.iter().for_each(|(child, _)| child.terminate());
         }
+        self.deadline = self.deadline.min(Instant::now() + grace);
     }
 
     pub fn has_ended(&self) -> bool {

@@ -33,12 +33,9 @@ impl Meter {
         usage.cores = cpu_time.saturating_sub(usage.cpu_time).div_duration_f32(passed);
         (usage.cpu_time, usage.memory) = (cpu_time, processes.memory(init, 0));
         (usage.peak_memory, self.noted) = (usage.peak_memory.max(usage.memory), now);
-        let draft = rank_folder.join(FILE).with_extension("new");
-        let _ = fs::write(&draft, codec::encode(FORMAT, usage))
-            .and_then(|()| fs::rename(draft, rank_folder.join(FILE)));
+        let _ = crate::put(&rank_folder.join(FILE), usage);
     }
 }
-
 /// `None` in the first second of a rank.
 pub fn usage(rank_folder: &Path) -> Option<Usage> {
     codec::decode(FORMAT, &fs::read(rank_folder.join(FILE)).ok()?).ok()

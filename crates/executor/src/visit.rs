@@ -3,7 +3,7 @@
 //! The peer puts it in a folder that the job cannot see, and the rank's init runs it. Files are all
 //! that they share, so this works under a batch system too, and outlasts a restart of the peer.
 
-use crate::FORMAT;
+use crate::{FORMAT, put};
 use gridlore_model::{codec, job::Ending};
 use rustix::process::{Pid, Signal, kill_process_group};
 use std::{
@@ -24,11 +24,6 @@ const CHUNK_BYTES: u64 = 1 << 20;
 /// A command whose output nobody has asked for in this long is killed.
 const LEASE: Duration = Duration::from_secs(15);
 
-fn put(path: PathBuf, value: &(impl serde::Serialize + ?Sized)) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    fs::write(&draft, codec::encode(FORMAT, value)).and_then(|()| fs::rename(draft, path))
-}
-
 /// The peer's side.
 pub struct Visit(PathBuf);
 
@@ -42,7 +37,7 @@ impl Visit {
         let _ = self.0.parent().map(fs::create_dir);
         match fs::create_dir(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            made => made.and_then(|()| put(self.0.join(COMMAND), command)).map(|()| true),
+            made => made.and_then(|()| put(&self.0.join(COMMAND), command)).map(|()| true),
         }
     }
 
@@ -93,7 +88,7 @@ impl Visitors {
                 let command = codec::decode(FORMAT, &fs::read(folder.join(COMMAND)).ok()?).ok()?;
                 let [out, err] = STREAMS.map(|name| File::create(folder.join(name)).ok());
                 start(command, [out?, err?])
-                    .map_err(|ending| put(folder.join(ENDING), &ending))
+                    .map_err(|ending| put(&folder.join(ENDING), &ending))
                     .ok()
             };
             let visitor = self
@@ -119,7 +114,7 @@ impl Visitors {
             self.known.iter_mut().find(|(_, visitor)| visitor.pid == Some(pid))
         {
             visitor.pid = None;
-            let _ = put(self.folder.join(name).join(ENDING), ending);
+            let _ = put(&self.folder.join(name).join(ENDING), ending);
         }
     }
 }

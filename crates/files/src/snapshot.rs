@@ -1,6 +1,6 @@
 //! Copies a folder that a job may be writing to, as it was at one moment or not at all.
 //!
-//! A survey opens every file, so the job may delete or replace them while they are read.
+//! A survey opens the files, so the job may delete or replace them while they are read.
 
 use crate::{
     Origin, at, invalid,
@@ -13,12 +13,15 @@ use std::{
     fs::{self, File, Metadata},
     io::{self, Read},
     os::unix::fs::MetadataExt,
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
 };
 use walkdir::WalkDir;
 
 const MAX_FILES: usize = 50_000;
+
+/// Further files are opened when they are read, which fails the copy if they have changed.
+const MAX_HELD: usize = 256;
 
 /// A file that was changed less long before it was surveyed could change again and keep its stamp.
 const SETTLED: Duration = Duration::from_millis(50);
@@ -44,6 +47,7 @@ pub struct Copied(BTreeMap<String, (Option<Stamp>, Entry)>);
 pub struct Survey {
     found: BTreeMap<String, (Stamp, Entry, Option<File>)>,
     at: Duration,
+    root: PathBuf,
 }
 
 impl Survey {
@@ -82,6 +86,7 @@ impl Survey {
             } else {
                 (about.is_dir() && path != ".").then_some(Kind::Folder)
             };
+            let file = file.filter(|_| found.len() < MAX_HELD);
             let (stamp, mode) = (Stamp::of(&about), about.mode() & 0o777);
             let entry = kind.map(|kind| Entry {
                 path: path.clone(),
@@ -94,7 +99,7 @@ impl Survey {
                 return Err(invalid(format!("{folder} has more than {MAX_FILES} files")));
             }
         }
-        Ok(Self { found, at: at_start })
+        Ok(Self { found, at: at_start, root: root.into() })
     }
 
     fn stamps(&self, except: &BTreeSet<String>) -> impl Iterator<Item = (&String, Stamp)> {
@@ -117,8 +122,28 @@ impl Survey {
         self.found.get(path).map(|(stamp, ..)| stamp.inode)
     }
 
+    /// Whether a file is shorter than when it was last copied.
+    pub fn has_shrunk(&self, path: &str, last: &Copied) -> bool {
+        let Some((_, Entry { kind: Kind::File(chunks), .. })) = last.0.get(path) else {
+            return false;
+        };
+        self.found.get(path).is_some_and(|(stamp, ..)| {
+            stamp.length < chunks.iter().map(|chunk| u64::from(chunk.length)).sum()
+        })
+    }
+
     pub fn has_files(&self) -> bool {
-        self.found.values().any(|(.., file)| file.is_some())
+        self.found.values().any(|(_, entry, _)| matches!(entry.kind, Kind::File(_)))
+    }
+
+    /// The file that was changed last, and when.
+    pub fn newest(&self, except: &BTreeSet<String>) -> Option<(String, Duration)> {
+        let files = self
+            .stamps(except)
+            .filter(|(path, _)| matches!(self.found[*path].1.kind, Kind::File(_)));
+        files
+            .max_by_key(|(_, stamp)| stamp.modified)
+            .map(|(path, stamp)| (path.clone(), stamp.modified))
     }
 
     /// For how long nothing had changed.
@@ -143,10 +168,11 @@ impl Survey {
             if unfinished.contains(&path) {
                 copied.0.extend(known.map(|known| (path, known.clone())));
                 continue;
-            } else if let Some(file) = file {
+            } else if let Kind::File(_) = entry.kind {
                 entry.kind = match known {
                     Some((old, same)) if *old == Some(stamp) => same.kind.clone(),
                     _ => {
+                        let file = file.map_or_else(|| open(&self.root, &path, Origin::Job), Ok)?;
                         let chunks = cut((&file).take(stamp.length), &mut buffer, sink)?;
                         let read: u64 = chunks.iter().map(|chunk| u64::from(chunk.length)).sum();
                         if read != stamp.length

@@ -8,6 +8,7 @@ pub mod fit;
 pub mod hostlist;
 pub mod job;
 pub mod matcher;
+pub mod money;
 pub mod names;
 pub mod policy;
 pub mod query;

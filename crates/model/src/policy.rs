@@ -154,6 +154,7 @@ pub struct JobPolicy {
     pub pause: Option<String>,
     /// How many GPUs of each machine guests never get.
     pub kept_gpus: u32,
+    pub prices: crate::money::PriceList,
 }
 
 impl JobPolicy {

@@ -1,12 +1,15 @@
 //! This site as the home of its users' jobs. Only the home grants a task, and only once at a time.
 
 mod attempt;
+mod billing;
 mod filing;
 mod inquiry;
 mod job;
 mod predict;
+mod record;
 mod search;
 mod span;
+mod utility;
 mod waiting;
 mod whole;
 
@@ -14,12 +17,15 @@ pub use attempt::{Leg, Try};
 pub use job::{Job, Span, Spec, Submission, Tasks};
 pub use search::{Candidate, Candidates, Layout};
 pub use span::MAX_SPANNED_SITES;
+pub use utility::{Appraisal, Bid, Preference, Wishes};
 pub use waiting::Waiting;
+
+use attempt::Held;
 
 use crate::{
     Key, Note, Placement, Record, Time, Turn,
     agenda::Agenda,
-    protocol::{Answer, Progress, Serial, ToHome, ToSite},
+    protocol::{Answer, Progress, ToHome, ToSite},
 };
 use gridlore_model::{
     SiteName,
@@ -69,6 +75,7 @@ pub struct Home {
     ended: VecDeque<u64>,
     ended_tries: usize,
     predictor: Predictor,
+    standings: record::Standings,
     /// The jobs that wait, by what their predictions rest on.
     alike: BTreeSet<(predict::Kind, u64)>,
 }
@@ -92,6 +99,7 @@ impl Home {
             ended: VecDeque::new(),
             ended_tries: 0,
             predictor: Predictor::default(),
+            standings: record::Standings::default(),
             alike: BTreeSet::new(),
         };
         submissions.sort_unstable_by_key(|submission| submission.number);
@@ -139,6 +147,40 @@ impl Home {
         self.seekers.iter().map(|(number, seeker)| (*number, &seeker.search.spec))
     }
 
+    /// How a job that was submitted now would judge these bids.
+    pub fn appraise(
+        &self,
+        spec: Spec,
+        candidates: Arc<Candidates>,
+        bids: Vec<(SiteName, Result<Bid, String>)>,
+        now: Time,
+    ) -> Vec<Appraisal> {
+        let (run_time, records) =
+            (self.predictor.run_time(&spec.ask), self.standings.of(&spec.ask.user, now));
+        let mut search = Search {
+            records,
+            ..Search::new(
+                JobId { home: self.site.clone(), number: 0 },
+                spec.into(),
+                now,
+                now,
+                run_time,
+            )
+        };
+        search.set_candidates(candidates);
+        search.appraise(bids, now)
+    }
+
+    /// Gives a job's search what has changed since it last acted.
+    fn refresh(&mut self, number: u64, now: Time) {
+        if let (Some(job), Some(seeker)) = (self.jobs.get(&number), self.seekers.get_mut(&number)) {
+            let (search, spec) = (&mut seeker.search, job.spec());
+            (search.granted, search.funds) =
+                (spec.array.unwrap_or(1) - job.tasks.waiting, job.funds());
+            search.records = self.standings.of(&spec.ask.user, now);
+        }
+    }
+
     pub(crate) fn is_busy(&self) -> bool {
         !self.seekers.is_empty() || !self.disowned.is_empty()
     }
@@ -169,15 +211,9 @@ impl Home {
         let id = JobId { home: self.site.clone(), number: *number };
         let last_grant = job.tries.last().filter(|_| spec.array.is_some()).map(|tried| tried.at);
         let since = last_grant.unwrap_or(*at + spec.begin);
-        let mut search = Search {
-            id,
-            spec: spec.clone(),
-            candidates,
-            weight: 0,
-            run_time: self.predictor.run_time(&spec.ask),
-            since,
-            avoid: None,
-        };
+        let mut search =
+            Search::new(id, spec.clone(), *at, since, self.predictor.run_time(&spec.ask));
+        search.set_candidates(candidates);
         search.weight = self.predictor.weight(&spec.ask, search.whole_sites().count());
         self.alike.insert((predict::kind(&spec.ask), *number));
         let (whole, spanning, due, reweighed) = Default::default();
@@ -207,7 +243,13 @@ impl Home {
             return None;
         }
         let number = self.jobs.last_key_value().map_or(1, |(last, _)| last + 1);
-        let submission = Submission { number, spec: Arc::new(spec), at: turn.now, cancelled: None };
+        let submission = Submission {
+            number,
+            spec: Arc::new(spec),
+            at: turn.now,
+            cancelled: None,
+            is_broke: false,
+        };
         turn.save(Record::Submission(submission.clone()));
         let job = Job::new(submission, Vec::new());
         self.seek(&job, candidates);
@@ -302,15 +344,16 @@ impl Home {
         match message {
             ToHome::Answer(id, revision, answer) => {
                 let (is_refusal, offered) = match answer {
-                    Answer::Offer { hold, .. } => (false, Some(hold)),
-                    _ => (matches!(answer, Answer::Refused(_)), None),
+                    Answer::Offer { hold, rate, .. } => (false, Some((hold, rate))),
+                    _ => (matches!(answer, Answer::Refused(_) | Answer::TooDear(_)), None),
                 };
                 let seeker = self.seekers.get_mut(&number);
                 if !seeker.is_some_and(|seeker| seeker.hear(turn.now, from, &id, revision, answer))
                 {
                     // A repeat of an offer that was granted must not have its hold withdrawn.
-                    let is_granted =
-                        |index: usize| self.jobs[&number].tries[index].holds(from, offered);
+                    let is_granted = |index: usize| {
+                        self.jobs[&number].tries[index].holds(from, offered.map(|(hold, _)| hold))
+                    };
                     // After a restart the ticket may be the job's own, and is about to be filed again.
                     let may_be_own = turn.now < self.started + RESUMING
                         && self.jobs.get(&number).is_some_and(|job| {
@@ -322,13 +365,17 @@ impl Home {
                     return;
                 }
                 // An array takes every offer, but compares them for a task that may have failed there.
-                let job = &self.jobs[&number];
+                self.refresh(number, turn.now);
+                let (job, Seeker { search, whole, .. }) =
+                    (&self.jobs[&number], &*self.seekers[&number]);
                 let is_repeat = job.tasks.next().is_some_and(|task| job.tasks.retries_of(task) > 0)
-                    && self.seekers[&number].search.avoid.as_ref() == Some(from);
-                if let Some(hold) =
+                    && search.avoid.as_ref() == Some(from);
+                if let Some((hold, rate)) =
                     offered.filter(|_| !id.is_share && job.spec().array.is_some() && !is_repeat)
+                    && rate <= whole.most(search, turn)
+                    && !search.avoids(from, turn.now)
                 {
-                    self.grant(number, vec![(from.clone(), hold)], turn);
+                    self.grant(number, vec![(from.clone(), hold, rate)], turn);
                 }
             }
             ToHome::Outlook(_, question, outlook) => {
@@ -354,6 +401,15 @@ impl Home {
         let (number, is_over) = (attempt.job.number, matches!(progress, Progress::Ended { .. }));
         let key = (number, (attempt.number as usize).wrapping_sub(1));
         let is_declined = progress == Progress::Declined;
+        let never_began = is_declined
+            && self
+                .job(number)
+                .and_then(|job| job.tries.get(key.1))
+                .is_some_and(|tried| tried.started_at().is_none());
+        let bill =
+            if let Progress::Ended { bill, .. } = &progress { bill.as_deref() } else { None };
+        let verdict =
+            (is_over || never_began).then(|| self.settle(key, from, bill, turn)).flatten();
         if self.job(number).is_some_and(|job| key.1 < job.tries.len()) {
             self.open.entry(key).and_modify(|prompts| prompts.doubts = false);
             self.change_try(key, turn, |tried, spec, turn| {
@@ -368,11 +424,22 @@ impl Home {
             seeker.refile(from, false, turn);
         }
         if is_over {
-            turn.send(from, ToSite::Collected(attempt));
+            turn.send(from, ToSite::Collected(attempt, verdict));
+        }
+        if is_over || is_declined {
+            // The budget, or the credit at that site, may now have room.
+            self.seekers
+                .get_mut(&number)
+                .into_iter()
+                .for_each(|seeker| seeker.ask_again(from, turn));
+            self.review(number, turn);
         }
     }
 
     fn learn(&mut self, spec: &Spec, tried: &Try) {
+        if tried.ended_at().is_some() {
+            self.standings.learn(&spec.ask.user, tried);
+        }
         let endings = tried.endings();
         let has_run = |ending: &Ending| {
             !matches!(ending, Ending::Cancelled | Ending::Preempted(_) | Ending::Lost(_))
@@ -410,9 +477,11 @@ impl Home {
         let (spec, tried) = (job.submission.spec.clone(), &mut job.tries[key.1]);
         let (was_over, phase) = (tried.ended_at().is_some(), tried.phase());
         let (end, counted, retried) = (tried.tasks.end, tried.early.len(), job.tasks.retries_used);
+        let committed = tried.commitment(&spec);
         if !change(tried, &spec, turn) {
             return;
         }
+        job.committed = job.committed - committed + tried.commitment(&spec);
         let tried = tried.clone();
         if was_over {
             *job = Job::new(job.submission.clone(), std::mem::take(&mut job.tries));
@@ -443,12 +512,16 @@ impl Home {
 
     /// Has a job's tickets follow its waiting tasks, and retires it if it has ended.
     fn review(&mut self, number: u64, turn: &mut Turn) {
-        let (Some(job), Some(seeker)) = (self.jobs.get(&number), self.seekers.get_mut(&number))
+        let (Some(job), Some(seeker)) = (self.jobs.get_mut(&number), self.seekers.get_mut(&number))
         else {
             return;
         };
-        if job.wanted() > 0 {
+        if job.wanted(seeker.search.least_rate) > 0 {
             return self.seek_at(number, Some(turn.now));
+        }
+        if job.is_waiting() && job.open == 0 {
+            (job.submission.cancelled, job.submission.is_broke) = (Some(turn.now), true);
+            turn.save(Record::Submission(job.submission.clone()));
         }
         self.alike.remove(&(predict::kind(&job.spec().ask), number));
         seeker.withdraw(turn);
@@ -493,16 +566,20 @@ impl Home {
         (quick as u32).min(tasks.div_ceil(job.open + 1)).clamp(1, MAX_BATCH)
     }
 
-    fn grant(&mut self, number: u64, holds: Vec<(SiteName, Serial)>, turn: &mut Turn) {
+    fn grant(&mut self, number: u64, holds: Vec<Held>, turn: &mut Turn) {
         let (Some(job), Some(seeker)) = (self.jobs.get_mut(&number), self.seekers.get_mut(&number))
         else {
             return;
         };
-        let Some(tasks) = job.tasks.take(if holds.len() == 1 { Self::batch_size(job) } else { 1 })
-        else {
+        let most = if let [(.., rate)] = &holds[..] {
+            Self::batch_size(job).min(job.affordable(*rate))
+        } else {
+            1
+        };
+        let Some(tasks) = (most > 0).then(|| job.tasks.take(most)).flatten() else {
             return;
         };
-        if let [(site, _)] = &holds[..] {
+        if let [(site, ..)] = &holds[..] {
             seeker.whole.granted(&seeker.search, site);
         }
         if job.spec().array.is_some() {
@@ -513,6 +590,7 @@ impl Home {
         let tried = Try::new(&attempt, tasks, turn.now, holds);
         turn.save(Record::Try(tried.clone()));
         tried.prompt(&attempt, job.spec(), false, turn);
+        job.committed = job.committed + tried.commitment(job.spec());
         job.tries.push(tried);
         job.open += 1;
         self.open.insert(key, Prompts { sent: 1, ..Prompts::default() });
@@ -521,26 +599,28 @@ impl Home {
     }
 
     fn advance_search(&mut self, number: u64, turn: &mut Turn) {
+        self.refresh(number, turn.now);
         let (job, Some(seeker)) = (&self.jobs[&number], self.seekers.get_mut(&number)) else {
             return;
         };
         let Seeker { search, whole, spanning, due, .. } = &mut **seeker;
         *due = None;
-        if job.wanted() == 0 {
-            return;
+        let wanted = job.wanted(search.least_rate);
+        if wanted == 0 {
+            return self.review(number, turn);
         }
         let compare_until = match whole.choose(search, turn) {
             Some(Ok(hold)) => return self.grant(number, vec![hold], turn),
             other => other.and_then(Result::err),
         };
         if compare_until.is_none()
-            && let Some(holds) = spanning.choose(turn.now)
+            && let Some(holds) = spanning.choose(search, turn.now)
         {
             return self.grant(number, holds, turn);
         }
         let next = [
             compare_until,
-            whole.advance(search, job.wanted(), turn),
+            whole.advance(search, wanted, turn),
             spanning.advance(search, whole.is_firm(turn), turn),
         ];
         self.seek_at(number, next.into_iter().flatten().min());

@@ -1,6 +1,11 @@
-//! What a site keeps on disk: its own jobs and their attempts, and others' tickets and runs.
+//! What a site keeps on disk: its own jobs and their attempts, others' tickets and runs, and accounts.
 
-use crate::{Run, TicketId, Time, Try, home::Submission, provider::Filed};
+use crate::{
+    Run, TicketId, Time, Try,
+    home::Submission,
+    ledger::{Account, Parties},
+    provider::Filed,
+};
 use gridlore_model::job::Attempt;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -11,6 +16,7 @@ pub enum Record {
     Try(Try),
     Ticket(Filed),
     Run(Run),
+    Account(Parties, Account),
 }
 
 /// A record replaces the one of the same key.
@@ -20,10 +26,11 @@ pub enum Key {
     Try(u64, u32),
     Ticket(TicketId),
     Run(Attempt),
+    Account(Parties),
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "most changes are saves")]
+
 pub enum Change {
     Save(Record),
     Forget(Key),
@@ -40,6 +47,7 @@ impl Change {
             Record::Try(tried) => Key::Try(tried.job, tried.number),
             Record::Ticket(filed) => Key::Ticket(filed.ticket.id.clone()),
             Record::Run(run) => Key::Run(run.attempt.clone()),
+            Record::Account(parties, _) => Key::Account(parties.clone()),
         };
         (key, Some(record))
     }
@@ -55,7 +63,7 @@ impl Record {
         match self {
             Self::Submission(submission) => submission.at,
             Self::Try(tried) => tried.ended_at().unwrap_or(tried.at),
-            Self::Ticket(_) => Time::ZERO,
+            Self::Ticket(_) | Self::Account(..) => Time::ZERO,
             Self::Run(run) => run.since,
         }
     }
@@ -70,6 +78,9 @@ impl fmt::Display for Key {
                 write!(f, "{} {job}", if *is_share { "share" } else { "ticket" })
             }
             Self::Run(attempt) => write!(f, "run {attempt}"),
+            Self::Account(Parties { home, provider, user }) => {
+                write!(f, "account {home} {provider} {user}")
+            }
         }
     }
 }

@@ -10,25 +10,27 @@
 mod agenda;
 mod home;
 mod journal;
+pub mod ledger;
 mod links;
 mod protocol;
 mod provider;
 
 pub use home::{
-    Candidate, Candidates, Home, Job, Layout, Leg, MAX_SPANNED_SITES, Span, Spec, Tasks, Try,
-    Waiting,
+    Appraisal, Bid, Candidate, Candidates, Home, Job, Layout, Leg, MAX_SPANNED_SITES, Preference,
+    Span, Spec, Tasks, Try, Waiting, Wishes,
 };
 pub use journal::{Change, Key, Record};
 pub use protocol::{Host, Message, Placement, Serial, TicketId, Unit};
 pub use provider::{
-    Forecast, Inventory, Load, LocalTerms, PilotJob, PilotNews, Policy, Provider, Queueing, Run,
-    Vacancy, Withheld,
+    CreditLimits, Forecast, Inventory, Load, LocalTerms, PilotJob, PilotNews, Policy, Provider,
+    Queueing, Run, Vacancy, Withheld, least_rate,
 };
 
 use gridlore_model::{
     SiteName, UserName,
     job::{Attempt, Ending, JobId},
 };
+use ledger::{Ledger, Notary};
 use links::Links;
 use std::{sync::Arc, time::Duration};
 
@@ -38,6 +40,7 @@ pub type Time = Duration;
 /// How often a peer asks the sites that it has business with whether they are there.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
 
+#[expect(clippy::large_enum_variant, reason = "each is handled at once")]
 pub enum Event {
     /// If it names a user of a third site, the caller has checked that the sender may act for them.
     Message(SiteName, Message),
@@ -71,6 +74,8 @@ pub enum Note {
 #[derive(Debug, Default)]
 pub struct Step {
     pub changes: Vec<Change>,
+    /// To be saved with the changes, and kept for good.
+    pub receipts: Vec<ledger::Entry>,
     pub messages: Vec<(SiteName, Message)>,
     pub start: Vec<Run>,
     pub stop: Vec<Run>,
@@ -82,6 +87,7 @@ struct Turn<'a> {
     now: Time,
     step: &'a mut Step,
     links: &'a mut Links,
+    ledger: &'a mut Ledger,
     last_serial: &'a mut Serial,
 }
 
@@ -113,6 +119,7 @@ pub struct Scheduler {
     home: Home,
     provider: Provider,
     links: Links,
+    ledger: Ledger,
     last_serial: Serial,
     /// Scratch space for what this site says to itself.
     own_messages: Vec<Message>,
@@ -127,20 +134,23 @@ impl Scheduler {
         heartbeat: Option<Duration>,
         now: Time,
         journal: impl IntoIterator<Item = Record>,
+        notary: Box<dyn Notary>,
     ) -> Self {
-        let (mut submissions, mut tries, mut tickets, mut runs) = Default::default();
+        let (mut submissions, mut tries, mut tickets, mut runs, mut accounts) = Default::default();
         for record in journal {
             match record {
                 Record::Submission(submission) => Vec::push(&mut submissions, submission),
                 Record::Try(tried) => Vec::push(&mut tries, tried),
                 Record::Ticket(ticket) => Vec::push(&mut tickets, ticket),
                 Record::Run(run) => Vec::push(&mut runs, run),
+                Record::Account(parties, account) => Vec::push(&mut accounts, (parties, account)),
             }
         }
         Self {
             home: Home::new(site.clone(), now, submissions, tries),
             provider: Provider::new(site.clone(), now, tickets, runs),
             links: Links::new(heartbeat),
+            ledger: Ledger::new(notary, accounts),
             last_serial: (generation, 0),
             own_messages: Vec::new(),
             site,
@@ -152,7 +162,13 @@ impl Scheduler {
         now: Time,
         step: &'a mut Step,
     ) -> (&'a mut Home, &'a mut Provider, Turn<'a>) {
-        let turn = Turn { now, step, links: &mut self.links, last_serial: &mut self.last_serial };
+        let turn = Turn {
+            now,
+            step,
+            links: &mut self.links,
+            ledger: &mut self.ledger,
+            last_serial: &mut self.last_serial,
+        };
         (&mut self.home, &mut self.provider, turn)
     }
 
@@ -231,6 +247,10 @@ impl Scheduler {
     /// This site as the home of its users' jobs.
     pub fn home(&self) -> &Home {
         &self.home
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
     /// This site as a place where jobs run.

@@ -1,8 +1,10 @@
 //! What a job's home and its candidate sites say to each other. Every message can be repeated safely.
 
+use crate::ledger::{Bill, Verdict};
 use gridlore_model::{
     SiteName, UserName,
     job::{Ask, Attempt, Ending, JobId, Launch},
+    money::Rate,
 };
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
@@ -71,6 +73,8 @@ pub struct Ticket {
     /// Whether it has waited long enough for a firm reservation, and is to have that here.
     pub is_aged: bool,
     pub terms: Terms,
+    /// The highest rate that it pays.
+    pub most: Rate,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -144,9 +148,11 @@ pub enum ToSite {
         attempt: Attempt,
         hold: Serial,
         stop: bool,
+        /// Set if that is because another site has taken its machine back.
+        preemption: Option<Ending>,
     },
-    /// The home has saved the attempt's ending.
-    Collected(Attempt),
+    /// The home has saved the attempt's ending, and judged its bill.
+    Collected(Attempt, Option<Verdict>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -156,9 +162,15 @@ pub enum Answer {
         starts_in: Option<Duration>,
         /// How long it must wait here to age. `None` if its place is firm already.
         ages_after: Option<Duration>,
+        /// On the cheapest machines that would do. Prices do not rise for a job while it waits.
+        rate: Rate,
     },
     Refused(String),
+    /// A refusal, with the rate that the site would ask.
+    TooDear(Rate),
     Offer {
+        /// For all its machines there. It binds.
+        rate: Rate,
         hold: Serial,
         /// The cores that would stay free on its machines.
         spare: u32,
@@ -174,12 +186,15 @@ pub enum Progress {
     Running {
         ago: Duration,
         early: Option<Vec<Ending>>,
+        /// How it will end, if its site is stopping it.
+        eviction: Option<Ending>,
     },
     /// There is an ending for each task that began. The others never will.
     Ended {
         ran: Duration,
         ago: Duration,
         endings: Vec<Ending>,
+        bill: Option<Arc<Bill>>,
     },
 }
 
@@ -230,7 +245,7 @@ impl ToSite {
             Self::Grant { attempt, .. }
             | Self::Go(attempt, _)
             | Self::Poll { attempt, .. }
-            | Self::Collected(attempt) => &attempt.job,
+            | Self::Collected(attempt, _) => &attempt.job,
         }
     }
 }

@@ -7,13 +7,14 @@ mod delegated;
 mod inventory;
 mod machines;
 mod outlook;
+mod pricing;
 mod queue;
 mod runs;
 
 pub(crate) use admission::turn_away;
 pub(crate) use backfill::MAX_OFFERS;
 pub use delegated::{PilotJob, PilotNews};
-pub use inventory::{Inventory, LocalTerms, Policy, Queueing, Withheld};
+pub use inventory::{CreditLimits, Inventory, LocalTerms, Policy, Queueing, Withheld, least_rate};
 pub use outlook::{Forecast, Load, Vacancy};
 pub use queue::Filed;
 pub use runs::Run;
@@ -26,6 +27,7 @@ use delegated::Delegated;
 use gridlore_model::{
     SiteName,
     job::{Attempt, DEFAULT_TIME_LIMIT, Ending},
+    money::Credits,
 };
 use machines::Machines;
 use queue::Queue;
@@ -59,6 +61,11 @@ impl Provider {
     /// The attempts that hold room here.
     pub fn running(&self) -> impl Iterator<Item = &Run> {
         self.runs.all().filter(|run| run.ended.is_none())
+    }
+
+    /// The bills that their homes have not answered.
+    pub fn unconfirmed(&self) -> impl Iterator<Item = &crate::ledger::Receipt> {
+        self.runs.all().filter_map(|run| Some(&run.bill.as_ref()?.receipt))
     }
 
     pub fn run(&self, attempt: &Attempt) -> Option<&Run> {
@@ -95,9 +102,9 @@ impl Provider {
 
     pub(crate) fn partners(&self) -> impl Iterator<Item = &SiteName> {
         self.queue
-            .budget
+            .intake
             .homes()
-            .chain(self.delegated.budget.homes())
+            .chain(self.delegated.intake.homes())
             .filter(|home| **home != self.site)
     }
 
@@ -108,22 +115,61 @@ impl Provider {
 
     /// Holds go, because one may be on a machine that is gone, or for a user who is now refused.
     pub(crate) fn set_inventory(&mut self, inventory: Inventory, turn: &mut Turn) {
-        self.machines = Machines::new(inventory);
+        self.machines = Machines::new(&self.site, inventory, self.machines.level);
         self.runs.rebook(turn.now, &mut self.machines);
         self.runs.evict(&mut self.machines, turn);
+        self.follow_demand(turn.now);
         match (self.is_delegated(), std::mem::take(&mut self.restored)) {
             (true, restored) => self.delegated.refile(restored, &mut self.machines, turn),
             (false, restored) => self.queue.refile(restored, &mut self.machines, turn),
         }
     }
 
+    fn follow_demand(&mut self, now: Time) {
+        let Machines { level, inventory, whole, free_cores, free_gpus, .. } = &mut self.machines;
+        if inventory.policy.prices.range.is_some() {
+            let share = |part: u64, of: u64| part as f64 / of.max(1) as f64;
+            let used =
+                share(whole[0] - *free_cores, whole[0]).max(share(whole[1] - *free_gpus, whole[1]));
+            level.follow(
+                now,
+                inventory.policy.prices.range,
+                inventory.terms.price_pace,
+                [used, share(self.queue.waiting_cores, whole[0])],
+            );
+        }
+    }
+
+    /// How much more a home may come to owe, if there is a limit.
+    fn credit(&self, home: &SiteName, turn: &Turn) -> Option<Credits> {
+        let limit = self.machines.inventory.terms.credit.of(home).filter(|_| *home != self.site)?;
+        let open = self.runs.all().filter(|run| run.attempt.job.home == *home).map(Run::most_cost);
+        Some(
+            limit + turn.ledger.charged(&self.site, home)
+                - (turn.ledger.charged(home, &self.site) + open.sum()),
+        )
+    }
+
     pub(crate) fn receive(&mut self, from: &SiteName, message: ToSite, turn: &mut Turn) {
         if message.job().home != *from {
             return;
         }
-        let (is_delegated, Self { machines, queue, delegated, runs, .. }) =
+        let credit = matches!(message, ToSite::Ticket(_) | ToSite::Grant { .. })
+            .then(|| self.credit(from, turn))
+            .flatten()
+            .unwrap_or(Credits::UNLIMITED);
+        let (is_delegated, Self { site, machines, queue, delegated, runs, .. }) =
             (self.is_delegated(), &mut *self);
         match message {
+            ToSite::Ticket(ticket) if !machines.is_covered(site, &ticket, credit, turn.now) => {
+                queue.withdraw(&ticket.id, ticket.revision, machines, turn);
+                delegated.withdraw(&ticket.id, ticket.revision, turn);
+                admission::refuse(
+                    &ticket,
+                    format!("{from} has too little credit left there: {credit}"),
+                    turn,
+                );
+            }
             ToSite::Ticket(ticket) if is_delegated => delegated.file(ticket, machines, turn),
             ToSite::Withdraw(id, revision) if is_delegated => {
                 delegated.withdraw(&id, revision, turn)
@@ -142,7 +188,28 @@ impl Provider {
                         queue.grant(&attempt.job, hold, machines, turn)
                     }
                 {
-                    runs.begin(attempt.clone(), granted, (launch, tasks), turn);
+                    // It may have granted several offers that the credit covered only one by one.
+                    let covered = credit
+                        .0
+                        .checked_div(granted.rate.over(granted.ask.limit).0)
+                        .unwrap_or(u64::MAX);
+                    if covered == 0 {
+                        machines.give_back(
+                            turn.now,
+                            granted.booked_until,
+                            &granted.rooms,
+                            granted.ask.user.site != *site,
+                        );
+                        queue.needs_pass = true;
+                    } else {
+                        let tasks = tasks.map(|tasks| {
+                            tasks.start
+                                ..u64::from(tasks.end)
+                                    .min(covered.saturating_add(tasks.start.into()))
+                                    as u32
+                        });
+                        runs.begin(attempt.clone(), granted, (launch, tasks), turn);
+                    }
                 }
                 runs.report(attempt, turn);
             }
@@ -150,14 +217,14 @@ impl Provider {
                 runs.go(&attempt, hosts, turn);
                 runs.report(attempt, turn);
             }
-            ToSite::Poll { attempt, hold, stop } => {
+            ToSite::Poll { attempt, hold, stop, preemption } => {
                 // The answer may be that it never starts, so a late grant must find no hold.
                 queue.drop_hold(&attempt.job, hold, machines, turn.now);
                 delegated.drop_hold(&attempt.job, hold);
-                queue.needs_pass |= stop && runs.stop(&attempt, machines, turn);
+                queue.needs_pass |= stop && runs.stop(&attempt, preemption, machines, turn);
                 runs.report(attempt, turn);
             }
-            ToSite::Collected(attempt) => runs.forget(attempt, turn),
+            ToSite::Collected(attempt, verdict) => runs.forget(attempt, verdict, turn),
         }
     }
 
@@ -184,6 +251,7 @@ impl Provider {
             Some(most) => self.delegated.advance(most, &self.machines, turn),
             None => self.queue.advance(&mut self.machines, turn),
         };
+        self.follow_demand(turn.now);
         due.into_iter().chain(self.runs.next()).min()
     }
 }

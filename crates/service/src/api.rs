@@ -8,11 +8,12 @@ use gridlore_model::{
     explain::Explanation,
     fit::Degree,
     job::{Chunk, Ending, JobId, Launch, Resources, Tree, Usage},
+    money::{Credits, PriceList, Rate},
     policy::Guests,
     shape::Shapes,
     why::Chain,
 };
-use gridlore_scheduler::{Load as Use, Placement};
+use gridlore_scheduler::{Appraisal, CreditLimits, Load as Use, Placement, Wishes, ledger};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 use smol_str::SmolStr;
@@ -28,7 +29,6 @@ pub trait Call: Into<Request> {
 macro_rules! calls {
     ($($request:ident => $reply:ty,)*) => {
         #[derive(Serialize, Deserialize)]
-        #[expect(clippy::large_enum_variant, reason = "a connection has one at a time")]
         pub enum Request { $($request($request),)* }
 
         $(impl Call for $request { type Reply = $reply; }
@@ -60,6 +60,9 @@ calls! {
     Exec => ExecOutput,
     ListFiles => Outputs,
     Pause => Paused,
+    Appraise => Appraisals,
+    GetAccounts => Accounts,
+    ListReceipts => Receipts,
     GetJob => JobStatus,
     Attach => (),
     Cancel => JobStatus,
@@ -131,6 +134,8 @@ pub struct Info {
     pub is_client: bool,
     pub confinement: Result<(), String>,
     pub running_jobs: usize,
+    /// Whose those are.
+    pub users: std::collections::BTreeSet<UserName>,
     pub stored_bytes: u64,
     pub sent_bytes: u64,
     pub stamp: Stamp,
@@ -239,6 +244,7 @@ pub struct SiteState {
     pub offer: Option<(u64, bool)>,
     /// `None` if it did not answer.
     pub load: Option<Use>,
+    pub prices: PriceList,
 }
 
 impl SiteState {
@@ -370,6 +376,7 @@ pub struct Submit {
     /// The member that is to keep the job, if not the usual one.
     pub home: Option<SiteName>,
     pub no_restart: bool,
+    pub wishes: Wishes,
     pub machines: Machines,
     /// Of each machine.
     pub resources: Resources,
@@ -455,6 +462,12 @@ pub struct JobStatus {
     pub started: Option<SystemTime>,
     pub ended: Option<(SystemTime, Ending)>,
     pub reason: Option<String>,
+    /// So far, over all its attempts.
+    pub cost: Credits,
+    /// Of its last attempt.
+    pub rate: Option<Rate>,
+    pub budget: Option<Credits>,
+    pub deadline: Option<SystemTime>,
     /// How often a site has taken its machine back.
     pub preemptions: u32,
     pub checkpoint: Option<Checkpoint>,
@@ -474,6 +487,11 @@ pub struct Checkpoint {
 impl JobStatus {
     pub fn ending(&self) -> Option<&Ending> {
         self.ended.as_ref().map(|(_, ending)| ending)
+    }
+
+    /// Whether it has missed its deadline, if it has one.
+    pub fn is_late(&self) -> Option<bool> {
+        Some(self.deadline? < self.ended.as_ref().map_or(SystemTime::now(), |(at, _)| *at))
     }
 
     pub fn state(&self) -> &'static str {
@@ -605,4 +623,42 @@ pub struct Paused {
     /// How many guests' jobs are running, and how long they have if they must go.
     pub guests: usize,
     pub grace: Option<Duration>,
+}
+
+/// Asks what would become of a job, and submits nothing.
+#[derive(Serialize, Deserialize)]
+pub struct Appraise(pub Submit);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Appraisals {
+    /// Best first.
+    pub offers: Vec<Appraisal>,
+    pub machines: u32,
+    pub notes: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GetAccounts;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Accounts {
+    pub site: SiteName,
+    /// Whether they are everyone's, and not only the caller's.
+    pub is_whole: bool,
+    pub accounts: Vec<(ledger::Parties, ledger::Account)>,
+    /// Each bill that its home has not answered.
+    pub unconfirmed: Vec<(SiteName, Credits)>,
+    pub limits: CreditLimits,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListReceipts {
+    /// Empty for the first page.
+    pub after: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Receipts {
+    pub entries: Vec<(SystemTime, ledger::Entry)>,
+    pub next: Option<String>,
 }

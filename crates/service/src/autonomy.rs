@@ -36,7 +36,15 @@ impl Peer {
             lists_own_users: slurm.is_some(),
             banned: jobs.banned.clone(),
             pause: self.owner.pause(),
-            kept_gpus: BTreeSet::from_iter(&owner.keep_gpus).len() as u32,
+            prices: crate::lock(&self.prices).clone(),
+            kept_gpus: owner
+                .keep_gpus
+                .iter()
+                .filter(|number| {
+                    self.executor.gpus.is_empty() || **number < self.executor.gpus.len()
+                })
+                .collect::<BTreeSet<_>>()
+                .len() as u32,
             runners: if network.client {
                 Runners::None
             } else if jobs.stand_in || slurm.is_some() {
@@ -55,6 +63,8 @@ impl Peer {
             self.cluster.iter().flat_map(|cluster| cluster.out_of_use(&content.shapes));
         let terms = LocalTerms {
             withheld: self.owner.withheld(),
+            price_pace: settings.prices.pace(),
+            credit: settings.credit.resolved(),
             kept_gpus: self.kept_gpus(&content.shapes),
             evicts_guests: self.owner.grace().is_some(),
             is_open_to_guests: settings.jobs.guest_network == GuestNetwork::Host,

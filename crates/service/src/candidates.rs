@@ -141,8 +141,8 @@ impl<'a> Usable<'a> {
         self
     }
 
-    pub fn candidates(&self, filter: &Expr) -> Vec<Candidate> {
-        let ranker = Ranker::new(filter);
+    pub fn candidates(&self, found: &Found, demand: &Demand) -> Vec<Candidate> {
+        let ranker = Ranker::new(&demand.filter);
         let best = |shapes: &[(&Shape, _)]| shapes.iter().map(|(shape, _)| ranker.fit(shape)).min();
         let fits: Vec<Option<Fit>> = self.willing.values().map(|shapes| best(shapes)).collect();
         let tiers: BTreeSet<_> = fits.iter().flatten().map(Fit::tier).collect();
@@ -161,6 +161,7 @@ impl<'a> Usable<'a> {
                 .sum(),
             ask: None,
             lacks: 0,
+            rate: self.least_rate(found, demand, Some(site)),
             is_paused: self.paused.contains(*site),
         };
         self.willing.iter().zip(&fits).map(candidate).collect()
@@ -170,6 +171,7 @@ impl<'a> Usable<'a> {
 /// What discovery says of a job.
 #[derive(Default)]
 pub struct Prospects {
+    pub least_rate: gridlore_model::money::Rate,
     pub candidates: Candidates,
     pub coverage: Coverage,
     /// The first demand for which no machine could be used, and the sites that only seem to have one.
@@ -202,8 +204,26 @@ impl Peer {
         } else if let Some(bounds) = &spec.bounds {
             self.lay_out(&spec.ask, bounds, &usable, &mut prospects).await;
         } else {
-            prospects.candidates.sites = usable[0].candidates(&demands[0].filter);
+            prospects.candidates.sites = usable[0].candidates(&found[0], &demands[0]);
         }
+        let at_one = prospects
+            .candidates
+            .sites
+            .iter()
+            .filter(|site| site.units >= spec.units())
+            .map(|site| site.rate)
+            .min();
+        let anywhere = || {
+            usable
+                .iter()
+                .zip(&found)
+                .zip(demands)
+                .map(|((usable, found), demand)| usable.least_rate(found, demand, None))
+                .sum()
+        };
+        prospects.least_rate = at_one
+            .filter(|_| spec.span.is_none() && spec.bounds.is_none())
+            .unwrap_or_else(anywhere);
         Ok(prospects)
     }
 
@@ -235,6 +255,10 @@ impl Peer {
                 launch.image.is_some(),
                 &launch.inputs,
                 launch.command.first(),
+                launch
+                    .inputs
+                    .as_ref()
+                    .map(|_| (spec.wishes.budget, spec.wishes.prefer.map(|prefer| prefer as u8))),
                 spec.bounds.is_some().then_some(number),
             );
             let (_, numbers, any_waits) = alike.entry(key).or_insert((spec, Vec::new(), false));

@@ -182,6 +182,15 @@ impl Peer {
             Request::Attach(api::Attach(id)) => {
                 encode_reply::<api::Attach>(self.job_number(caller, &id).await.map(drop))
             }
+            Request::Appraise(job) => {
+                encode_reply::<api::Appraise>(self.appraise(caller, job).await)
+            }
+            Request::GetAccounts(_) => {
+                encode_reply::<api::GetAccounts>(Ok(self.accounts(caller).await))
+            }
+            Request::ListReceipts(page) => {
+                encode_reply::<api::ListReceipts>(self.receipts(caller, page).await)
+            }
             Request::Exec(exec) => encode_reply::<api::Exec>(self.exec(caller, exec).await),
             Request::ListFiles(list) => {
                 encode_reply::<api::ListFiles>(self.list_files(caller, list).await)

@@ -7,6 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use std::{
     fs::File,
     marker::PhantomData,
+    ops::Bound::{self, Excluded, Included, Unbounded},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
@@ -60,34 +61,43 @@ impl Database {
     }
 
     pub fn get<T: DeserializeOwned>(&self, table: &Table<T>, key: &str) -> Result<Option<T>> {
-        Ok(self.read(table, Some(key))?.pop().map(|(_, value)| value))
+        Ok(self.read(table, (Included(key), Included(key)), 1)?.pop().map(|(_, value)| value))
     }
 
     /// In the order of their keys.
     pub fn all<T: DeserializeOwned>(&self, table: &Table<T>) -> Result<Vec<(String, T)>> {
-        self.read(table, None)
+        self.read(table, (Unbounded, Unbounded), usize::MAX)
+    }
+
+    pub fn page<T: DeserializeOwned>(
+        &self,
+        table: &Table<T>,
+        after: &str,
+        most: usize,
+    ) -> Result<Vec<(String, T)>> {
+        self.read(table, (Excluded(after), Unbounded), most)
     }
 
     fn read<T: DeserializeOwned>(
         &self,
         table: &Table<T>,
-        key: Option<&str>,
+        keys: (Bound<&str>, Bound<&str>),
+        most: usize,
     ) -> Result<Vec<(String, T)>> {
         let read = || -> Result<_, Box<dyn std::error::Error>> {
             let table = match self.inner.begin_read()?.open_table(definition(table.0)) {
                 Err(TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
                 table => table?,
             };
-            let rows = match key {
-                Some(key) => table.range(key..=key)?,
-                None => table.iter()?,
-            };
-            rows.map(|row| {
-                row.map_err(Into::into).and_then(|(key, value)| {
-                    Ok((key.value().into(), codec::decode(FORMAT, value.value())?))
+            table
+                .range(keys)?
+                .take(most)
+                .map(|row| {
+                    row.map_err(Into::into).and_then(|(key, value)| {
+                        Ok((key.value().into(), codec::decode(FORMAT, value.value())?))
+                    })
                 })
-            })
-            .collect()
+                .collect()
         };
         read().doing(format_args!("read {}", self.path.display()))
     }

@@ -242,6 +242,25 @@ impl Peer {
             findings.push(fault(Level::Warning, format!("{site} refuses its records: {cause}"), "the next closest peer holds them instead; a full store needs a larger `discovery.store` there"));
         }
         findings.extend(outline.stale.map(|cause| fault(Level::Error, format!("another site has changed a term, and this site's descriptions no longer fit: {cause}"), "correct the file and load it again")));
+        let host = outline
+            .inventory
+            .policy
+            .runners
+            .only()
+            .and_then(|host| self.shape_of(host))
+            .unwrap_or_default();
+        let folders = host.parts.iter().filter_map(|part| {
+            Some((part.label(), part.thing.text(&gridlore_model::term::gl::PATH)?))
+        });
+        findings.extend(folders.filter(|(_, path)| !std::path::Path::new(path).exists()).map(
+            |(name, path)| {
+                fault(
+                    Level::Error,
+                    format!("{name} is described at {path}, which is not there"),
+                    "mount it, or correct its gl:path and load the file again",
+                )
+            },
+        ));
         findings.extend(outline.warnings.iter().take(5).map(|warning| {
             fault(
                 Level::Warning,

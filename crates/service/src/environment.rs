@@ -107,14 +107,20 @@ impl Peer {
             PYTHON_PROJECT.iter().any(|name| Path::new(&entry.path).ends_with(name))
         });
         let files: Vec<_> = files.map(|entry| (&entry.path, &entry.kind)).collect();
-        if files.is_empty()
+        // Several projects would overwrite each other's packages, as would runs with other extras.
+        let projects = files.iter().filter(|(path, _)| path.ends_with(PYTHON_PROJECT[0])).count();
+        let choice = ["-extra", "-group", "-dev", "--python"]
+            .iter()
+            .any(|option| text.contains(option))
+            .then_some(&text);
+        if projects != 1
             || !text.contains("uv run")
             || text.contains(".venv")
             || !self.is_confined(run)
         {
             return Vec::new();
         }
-        let project = short_hash(&codec::encode(0, &(files, &launch.image)));
+        let project = short_hash(&codec::encode(0, &(files, &launch.image, choice)));
         vec![("UV_PROJECT_ENVIRONMENT".into(), format!("{CACHE}/environments/{project}"))]
     }
 

@@ -12,6 +12,7 @@ use crate::{
 };
 use gridlore_model::{
     SiteName, UserName,
+    job::MAX_TIME_LIMIT,
     text::{did_you_mean, some_of},
     wall_clock,
 };
@@ -67,6 +68,7 @@ enum Subject<'a> {
 fn subject(request: &mut Request) -> Option<Subject<'_>> {
     Some(match request {
         Request::Submit(api::Submit { home, .. })
+        | Request::Appraise(api::Appraise(api::Submit { home, .. }))
         | Request::Missing(api::Missing(home, _))
         | Request::Deposit(api::Deposit(home, _)) => Subject::New(home),
         Request::GetJob(api::GetJob { id, .. })
@@ -120,7 +122,7 @@ impl Peer {
         self: &Arc<Self>,
         caller: &Caller,
         home: &SiteName,
-        request: Request,
+        mut request: Request,
         within: Duration,
     ) -> Result<Vec<u8>> {
         let roster = self.network.roster().borrow().clone();
@@ -129,9 +131,26 @@ impl Peer {
             let hint = did_you_mean(home.as_str(), members())
                 .unwrap_or_else(|| format!("the members are {}", some_of(members(), 12)));
             return Err(Error::bad_input(format!(
-                "there is no job there, because no member is called {home}; {hint}"
+                "no member is called {home}, so it is no job's home; {hint}"
             )));
         }
+        // Only a site that the user has chosen gets a mandate, and not one that a mistyped id names.
+        if let Some(Subject::Job(id)) = subject(&mut request)
+            && !self.homes_of(&caller.user)?.contains(home)
+        {
+            return Err(Error::bad_input(format!(
+                "there is no job {id:?} of yours; `gridlore jobs` lists them"
+            )));
+        }
+        let lasting = match &request {
+            Request::Submit(job) => job
+                .limit
+                .saturating_mul(job.retries.saturating_add(1))
+                .saturating_add(job.begin)
+                .min(MAX_TIME_LIMIT * 2)
+                .as_secs(),
+            _ => 0,
+        };
         let is_new = matches!(request, Request::Submit(_));
         if is_new {
             self.note_home(&caller.user, home).await?;
@@ -144,7 +163,7 @@ impl Peer {
         let mandate = Mandate {
             user: caller.user.clone(),
             home: home.clone(),
-            expires: wall_clock().as_secs() + MANDATE_DAYS * DAY,
+            expires: wall_clock().as_secs() + lasting + MANDATE_DAYS * DAY,
         };
         let request =
             PeerRequest::OnBehalf(self.site.identity.key.sign(mandate), Box::new(request));

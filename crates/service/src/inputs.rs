@@ -4,15 +4,15 @@
 //! only at the sites that have them: at first as few as can run it, and then one more each minute.
 
 use crate::{
-    Context, Peer, Result,
+    Context, Error, ErrorKind, Peer, Result,
     api::{Deposit, Missing},
     control::Caller,
     transfer::{Files, Reply, Request},
 };
 use gridlore_executor::{remove, working_folder};
 use gridlore_files::Manifest;
-use gridlore_model::{SiteName, UserName, job::Tree};
-use gridlore_scheduler::{Candidate, Candidates, Run, Spec};
+use gridlore_model::{SiteName, UserName, job::Tree, money::Credits};
+use gridlore_scheduler::{Candidate, Candidates, Preference, Run, Spec};
 use std::{
     collections::{BTreeSet, HashMap},
     path::PathBuf,
@@ -144,6 +144,17 @@ impl Peer {
         spreading.since.get_or_insert_with(Instant::now);
     }
 
+    pub(crate) fn note_lacks(&self, spec: &Spec, all: &mut Candidates) {
+        let Some(tree) = &spec.launch.inputs else { return };
+        let mut known = self.files.spreading();
+        let spreading = known.entry((spec.ask.user.clone(), tree.clone())).or_default();
+        for Candidate { site, lacks, .. } in all.sites.iter_mut().filter(|candidate| {
+            candidate.site != *self.name() && !spreading.have.contains(&candidate.site)
+        }) {
+            *lacks = *spreading.lacks.get(site).unwrap_or(&tree.bytes);
+        }
+    }
+
     /// A job's candidates, with what each lacks. Of large inputs, only those that have them, and if the job `waits`, they may be sent to another.
     pub(crate) fn with_inputs(
         self: &Arc<Self>,
@@ -151,17 +162,18 @@ impl Peer {
         mut all: Candidates,
         waits: bool,
     ) -> Candidates {
-        let Some(tree) = &spec.launch.inputs else { return all };
+        self.note_lacks(spec, &mut all);
+        let Some(tree) = spec.launch.inputs.as_ref().filter(|tree| tree.bytes > LARGE) else {
+            return all;
+        };
+        // A job that counts its credits queues nowhere until its inputs are at a site that it would choose.
+        let is_thrifty = spec.wishes.prefer == Some(Preference::Cheap);
+        let most = spec.wishes.budget.unwrap_or(Credits::UNLIMITED).spread_over(spec.ask.limit);
+        let price =
+            |candidate: &Candidate| (candidate.rate > most, is_thrifty.then_some(candidate.rate));
+        let best = all.sites.iter().filter(|site| !site.is_paused).map(price).min();
         let (key, mut known) = ((spec.ask.user.clone(), tree.clone()), self.files.spreading());
         let spreading = known.entry(key.clone()).or_default();
-        for Candidate { site, lacks, .. } in all.sites.iter_mut().filter(|candidate| {
-            candidate.site != *self.name() && !spreading.have.contains(&candidate.site)
-        }) {
-            *lacks = *spreading.lacks.get(site).unwrap_or(&tree.bytes);
-        }
-        if tree.bytes <= LARGE {
-            return all;
-        }
         let has = |site: &SiteName| site == self.name() || spreading.have.contains(site);
         let ready = Candidates {
             sites: all.sites.iter().filter(|candidate| has(&candidate.site)).cloned().collect(),
@@ -173,14 +185,21 @@ impl Peer {
                 .collect(),
         };
         let is_enough = !ready.layouts.is_empty()
-            || (ready.sites.iter().any(|site| !site.is_paused)
+            || (ready.sites.iter().any(|site| !site.is_paused && Some(price(site)) == best)
                 && crate::submit::shortfall(spec, &ready).is_none());
         let mut ranked: Vec<_> = all
             .sites
             .iter()
             .filter(|candidate| spec.span.is_some() || candidate.units >= spec.units())
             .collect();
-        ranked.sort_by_key(|candidate| (candidate.rank(), std::cmp::Reverse(candidate.cores)));
+        ranked.sort_by_key(|candidate| {
+            (
+                candidate.is_paused,
+                price(candidate),
+                candidate.rank(),
+                std::cmp::Reverse(candidate.cores),
+            )
+        });
         let sites = ranked
             .into_iter()
             .map(|candidate| &candidate.site)
@@ -198,7 +217,7 @@ impl Peer {
             }
             _ => {}
         }
-        ready
+        if is_thrifty && !is_enough { Candidates::default() } else { ready }
     }
 
     async fn stage(self: Arc<Self>, site: SiteName, key: (UserName, Tree)) {
@@ -226,6 +245,12 @@ impl Peer {
     ) -> Result<Manifest> {
         let (user, job, launch) = (run.ask.user.clone(), &run.attempt.job, run.launch.clone());
         let checkpoints = self.last_checkpoints(run).await?;
+        if checkpoints.iter().flatten().any(|tree| tree.bytes > self.files.store.limit) {
+            return Err(Error::new(
+                ErrorKind::Incomplete,
+                "its checkpoint is larger than `files.cache`",
+            ));
+        }
         for tree in launch.inputs.iter().chain(checkpoints.iter().flatten()) {
             self.pull(&job.home, &user, Some(job.number), tree).await?;
         }

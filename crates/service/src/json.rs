@@ -1,14 +1,19 @@
 //! Answers as JSON, for every interface. Sizes are bytes, rates bit/s, and instants RFC 3339.
 
 use crate::api::{
-    Answer, Checkpoint, GroupsAnswer, Info, JobStatus, Match, Matches, SiteState, Sites,
+    Accounts, Answer, Checkpoint, GroupsAnswer, Info, JobStatus, Match, Matches, SiteState, Sites,
 };
 use gridlore_discovery::{Coverage, TraceStep};
 use gridlore_model::{
-    Part, PartKind, Shape, SiteName, explain::Explanation, hostlist, job::Usage, shape::Author,
+    Part, PartKind, Shape, SiteName,
+    explain::Explanation,
+    hostlist,
+    job::Usage,
+    money::{Credits, PriceList, Rates},
+    shape::Author,
     term::gl,
 };
-use gridlore_scheduler::{Load, Placement};
+use gridlore_scheduler::{Appraisal, Load, Placement, ledger::Account};
 use serde::{
     Serialize, Serializer,
     ser::{SerializeMap, SerializeSeq},
@@ -244,8 +249,11 @@ pub fn job(status: &JobStatus) -> Value {
         "exit_code": status.ending().and_then(|ending| ending.exit_code()),
         "reason": status.reason,
         "expected_start": status.expected_start.map(instant),
-        // No site can charge for its machines.
-        "cost": 0,
+        "cost": status.cost.number(),
+        "rate": status.rate.map(Credits::number),
+        "budget": status.budget.map(Credits::number),
+        "deadline": status.deadline.map(instant),
+        "late": status.is_late(),
         "user": status.user.to_string(),
         "command": status.command,
         "where": status.condition,
@@ -275,6 +283,70 @@ pub fn job(status: &JobStatus) -> Value {
     })
 }
 
+/// As they are now.
+fn prices(list: &PriceList, level: f64) -> Value {
+    let of = |rates: &Rates, unset: Option<f64>| {
+        let [core, memory, gpu] = [rates.core, rates.memory, rates.gpu]
+            .map(|rate| rate.map(|rate| rate.scaled(level).number()).or(unset));
+        json!({ "core": core, "memory": memory, "gpu": gpu })
+    };
+    let class = |(condition, _, rates): &(String, _, Rates)| {
+        let mut class = of(rates, None);
+        class["where"] = json!(condition);
+        class
+    };
+    let mut all = of(&list.usual, Some(0.0));
+    (all["dynamic"], all["level"], all["classes"]) =
+        (list.range.is_some().into(), level.into(), list.classes.iter().map(class).collect());
+    all
+}
+
+pub fn offer(offer: &Appraisal, limit: std::time::Duration) -> Value {
+    json!({
+        "site": offer.site,
+        "chosen": offer.is_chosen(),
+        "verdict": offer.verdict,
+        "rate": offer.bid.as_ref().map(|bid| bid.rate.number()),
+        "most_cost": offer.bid.as_ref().map(|bid| bid.rate.over(limit).number()),
+        "starts_in": offer.bid.as_ref().and_then(|bid| bid.starts_in).map(|wait| wait.as_secs_f64()),
+        "transfer_time": offer.transfer.as_secs_f64(),
+        "reliability": offer.reliability,
+        "utility": offer.utility,
+    })
+}
+
+pub fn ledger(all: &Accounts) -> Value {
+    let account = |account: &Account| {
+        json!({
+            "receipts": account.receipts,
+            "core_seconds": account.core_time.as_secs_f64(),
+            "gpu_seconds": account.gpu_time.as_secs_f64(),
+            "credits": account.credits.number(),
+            "disputed": account.disputed,
+            "disputed_credits": account.disputed_credits.number(),
+        })
+    };
+    let sites = all.balances().into_iter().filter(|_| all.is_whole).map(|(site, balance)| {
+        let (earned, spent) = (balance.earned.credits, balance.spent.credits);
+        json!({
+            "site": site,
+            "balance": (earned - spent).number() - (spent - earned).number(),
+            "earned": account(&balance.earned),
+            "spent": account(&balance.spent),
+            "unconfirmed": balance.unconfirmed.number(),
+            "limit": all.limits.of(&site).map(Credits::number),
+        })
+    });
+    let users = all.accounts.iter().map(|(parties, own)| {
+        let mut row = account(own);
+        [row["user"], row["home"], row["provider"]] =
+            [parties.user.to_string(), parties.home.to_string(), parties.provider.to_string()]
+                .map(Into::into);
+        row
+    });
+    json!({ "site": all.site, "sites": sites.collect::<Value>(), "users": users.collect::<Value>() })
+}
+
 pub fn sites(Sites { coverage, sites }: &Sites) -> Value {
     let site = |site: &SiteState| {
         let figure = |of: fn(&Load) -> u64| site.load.as_ref().map(of);
@@ -292,6 +364,7 @@ pub fn sites(Sites { coverage, sites }: &Sites) -> Value {
             "gpus_used": figure(|load| load.gpus[0]),
             "running": figure(|load| load.running),
             "queued": figure(|load| load.queued),
+            "prices": site.load.as_ref().map(|load| prices(&site.prices, load.price_level)),
             "paused": site.load.as_ref().map(|load| &load.pause),
         })
     };
@@ -322,5 +395,6 @@ pub fn info(info: &Info) -> Value {
         "client": info.is_client,
         "confined": info.confinement.is_ok(),
         "running_jobs": info.running_jobs,
+        "users": info.users.iter().map(ToString::to_string).collect::<Value>(),
     })
 }

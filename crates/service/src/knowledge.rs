@@ -256,7 +256,11 @@ impl Peer {
         mut imports: Ontologies,
     ) -> Result<()> {
         imports.retain(|site, _| revision.base.uses.contains(site));
-        let content = Content { policy: self.policy(), ..revision.content() };
+        let (prices, unpriced) = self.price_list(&revision.base.ontology, &imports);
+        let content = Content {
+            policy: JobPolicy { prices: prices.clone(), ..self.policy() },
+            ..revision.content()
+        };
         let mut batch = revision.batch.clone();
         knowledge.imports.keys().for_each(|site| _ = batch.set(&IMPORTS, site, None));
         imports.iter().for_each(|(site, ontology)| {
@@ -269,11 +273,12 @@ impl Peer {
                     .and_then(|prepared| peer.site.database.commit(&batch).map(|()| prepared))
             })
             .await?;
+        *crate::lock(&self.prices) = prices;
         *knowledge = Knowledge { content, uses: revision.base.uses.clone(), imports };
         self.outline.send_modify(|outline| {
             (outline.sources, outline.warnings, outline.stale) = (
                 revision.listing.clone(),
-                revision.base.warnings.iter().take(20).cloned().collect(),
+                unpriced.iter().chain(&revision.base.warnings).take(20).cloned().collect(),
                 None,
             )
         });

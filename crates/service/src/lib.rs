@@ -1,5 +1,6 @@
 //! A site and its running peer, behind one typed API. Every interface is a thin layer over [`api`].
 
+pub mod accounts;
 pub mod api;
 mod audit;
 mod autonomy;
@@ -21,6 +22,7 @@ mod inputs;
 pub mod json;
 mod knowledge;
 mod layouts;
+mod ledger;
 mod listen;
 mod live;
 mod logs;
@@ -31,6 +33,7 @@ mod outputs;
 mod outside;
 mod owner;
 mod peer;
+mod prices;
 mod ranks;
 mod routing;
 mod runs;

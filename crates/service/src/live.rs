@@ -18,12 +18,13 @@ use gridlore_model::{
     term::gl,
     text::some_of,
 };
-use gridlore_scheduler::{Forecast, Load, TicketId, Vacancy};
+use gridlore_scheduler::{Bid, Forecast, Load, TicketId, Vacancy};
+use gridlore_trust::{Mandate, Signed};
 use serde::{Deserialize, Serialize};
 use std::{collections::HashMap, time::Duration};
 
 /// How long an owner has to answer. `status` has an answer of its own to fall back on.
-const DEADLINE: Duration = Duration::from_secs(2);
+pub const DEADLINE: Duration = Duration::from_secs(2);
 const FORECAST_DEADLINE: Duration = Duration::from_secs(1);
 const AT_ONCE: usize = 128;
 
@@ -32,6 +33,7 @@ pub enum Question {
     Forecast(TicketId),
     Vacancies(Ask),
     Load,
+    Bid(Ask, Option<Signed<Mandate>>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,6 +41,7 @@ pub enum Reply {
     Forecast(Forecast),
     Vacancies(Vec<Vacancy>),
     Load(Load),
+    Bid(Result<Bid, String>),
     Nothing,
 }
 
@@ -71,6 +74,7 @@ fn implied(filter: &Expr) -> Resources {
 
 impl Peer {
     pub(crate) async fn answer_live(&self, from: &SiteName, question: Question) -> Reply {
+        let is_vouched = matches!(&question, Question::Bid(ask, mandate) if self.is_vouched(from, &ask.user, mandate.as_slice()));
         let from = from.clone();
         let answer = move |scheduler: &gridlore_scheduler::Scheduler, now| match question {
             Question::Forecast(ticket) if ticket.job.home == from => {
@@ -79,14 +83,15 @@ impl Peer {
             Question::Vacancies(ask) if ask.user.site == from => {
                 Reply::Vacancies(scheduler.provider().vacancies(now, &ask))
             }
-            Question::Load => Reply::Load(scheduler.provider().load()),
+            Question::Load => Reply::Load(scheduler.provider().load(now)),
+            Question::Bid(ask, _) if is_vouched => Reply::Bid(scheduler.provider().bid(now, &ask)),
             _ => Reply::Nothing,
         };
         self.scheduling.read(answer).await
     }
 
     /// The replies are in the order of the questions. `None` is from a site that did not answer.
-    async fn ask_owners(
+    pub(crate) async fn ask_owners(
         &self,
         questions: Vec<(SiteName, Question)>,
         within: Duration,
@@ -239,12 +244,18 @@ impl Peer {
         let live = servers.iter().zip(replies).map(|(record, (name, reply))| {
             let machines = record.pages.iter().map(|page| u64::from(page.blob.machines)).sum();
             let load = if let Some(Reply::Load(load)) = reply { Some(load) } else { None };
-            SiteState { offer: Some((machines, record.policy.admits(&name, &user))), name, load }
+            SiteState {
+                offer: Some((machines, record.policy.admits(&name, &user))),
+                name,
+                load,
+                prices: record.policy.prices.clone(),
+            }
         });
         let absent = view.absent.iter().map(|name| SiteState {
             name: name.clone(),
             offer: None,
             load: None,
+            prices: Default::default(),
         });
         let (mut sites, mut coverage) =
             (live.chain(absent).collect::<Vec<_>>(), self.qualified(Coverage::of(&view)));

@@ -275,7 +275,20 @@ impl Peer {
         ListFiles { id, rank, path, number }: ListFiles,
     ) -> Result<Outputs> {
         let subject = self.job_number(caller, &id).await?;
-        if let Some(running) = self.running(subject).await? {
+        let (mut running, mut silence) = (self.running(subject).await?, None);
+        if let Some(known) = &running
+            && let Err(error) = self
+                .look(
+                    known.place(rank)?.0,
+                    Request { attempt: known.0.clone(), question: Question::Usage },
+                    WAIT * 2,
+                )
+                .await
+        {
+            (running, silence) =
+                (None, Some(format!("only its checkpoint could be looked at: {error}")));
+        }
+        if let Some(running) = running {
             let (site, position) = running.place(rank)?;
             let request =
                 transfer::Request::Snapshot { attempt: running.0.clone(), position, path, number };
@@ -295,6 +308,10 @@ impl Peer {
             .trees(subject.0, subject.1.unwrap_or(0))
             .into_iter()
             .find(|(own, _)| *own == rank);
+        found.notes.extend(silence);
+        found
+            .gaps
+            .push("when it is not running, only its outputs and its checkpoint are kept".into());
         found.trees.extend(checkpoint.map(|(_, tree)| (String::new(), self.name().clone(), tree)));
         Ok(found)
     }

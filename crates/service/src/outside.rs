@@ -122,6 +122,13 @@ impl Peer {
             return 0;
         }
         let states = self.gpu_states().await;
+        if states.is_none()
+            && !self.owner.has_warned.swap(true, std::sync::atomic::Ordering::Relaxed)
+        {
+            tracing::warn!(
+                "nvidia-smi is not in the PATH or does not answer, so no GPU counts as free"
+            );
+        }
         let is_taken = |place: usize| {
             states.as_ref().is_none_or(|all| is_busy(&self.executor.gpus[place], all[place]))
         };
@@ -132,11 +139,11 @@ impl Peer {
     }
 
     pub(crate) async fn sample(self: &Arc<Self>, sampler: &mut Sampler, shape: &Shape) -> Sample {
-        let look = |scheduler: &Scheduler, _| {
+        let look = |scheduler: &Scheduler, now| {
             let placements = scheduler.provider().running().flat_map(|run| run.placements.iter());
             (
                 placements.fold(0, |bits, placement| bits | placement.gpus),
-                scheduler.provider().load().queued,
+                scheduler.provider().load(now).queued,
             )
         };
         let (held, queued) = self.scheduling.read(look).await;

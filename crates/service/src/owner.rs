@@ -44,6 +44,7 @@ struct State {
 pub struct Owner {
     state: Mutex<State>,
     idle: Duration,
+    pub has_warned: std::sync::atomic::AtomicBool,
 }
 
 impl Owner {
@@ -53,7 +54,11 @@ impl Owner {
             used: Instant::now(),
             withheld: Withheld::default(),
         };
-        Ok(Self { state: Mutex::new(state), idle: settings.owner.idle.unwrap_or_default() })
+        Ok(Self {
+            state: Mutex::new(state),
+            has_warned: false.into(),
+            idle: settings.owner.idle.unwrap_or_default(),
+        })
     }
 
     pub fn withheld(&self) -> Withheld {
@@ -114,6 +119,21 @@ impl Peer {
         let guests = self.scheduling.read(count).await;
         self.owner.state().pause = pause;
         self.publish_policy().await?;
+        // Those that were being stopped already may now have less time.
+        let look = |scheduler: &Scheduler, _| {
+            scheduler
+                .provider()
+                .running()
+                .filter(|run| run.eviction.is_some())
+                .cloned()
+                .collect::<Vec<_>>()
+        };
+        self.scheduling
+            .read(look)
+            .await
+            .iter()
+            .filter(|_| self.owner.grace().is_some())
+            .for_each(|run| self.stop_run(run));
         self.audit.act(
             caller,
             if pause.is_some() { "pause" } else { "resume" },

@@ -56,6 +56,7 @@ pub struct Peer {
     pub(crate) cluster: Option<Cluster>,
     pub(crate) files: Files,
     pub(crate) audit: Audit,
+    pub(crate) prices: std::sync::Mutex<gridlore_model::money::PriceList>,
     pub(crate) homes: Homes,
     pub(crate) owner: Owner,
     pub(crate) checkpoints: Checkpoints,
@@ -139,7 +140,11 @@ impl Peer {
         for (name, lasting) in site.database.all(&LASTING)? {
             name.parse().iter().for_each(|name| discovery.restore(name, lasting.clone()));
         }
-        let (scheduling, steps) = Scheduling::start(&site, generation)?;
+        let (scheduling, steps) = Scheduling::start(
+            &site,
+            generation,
+            crate::ledger::Keys(site.identity.key.clone(), network.roster()),
+        )?;
         let peer = Arc::new(Self {
             admitted: site.number(ADMITTED)?.is_some().into(),
             saved_roster: Arc::new(roster).into(),
@@ -151,6 +156,7 @@ impl Peer {
                 .map(|slurm| Cluster::new(slurm, &site.identity.key.public())),
             files: Files::new(folder, &settings.files),
             audit: Audit::new(folder),
+            prices: Default::default(),
             homes: Homes::open(&site)?,
             owner: Owner::open(&site, &settings)?,
             checkpoints: Checkpoints::open(&site)?,
@@ -277,8 +283,10 @@ impl Peer {
         let (traffic, roster) =
             (self.network.traffic().await, self.network.roster().borrow().clone());
         let Outline { inventory, sources, .. } = self.outline.borrow().clone();
-        let running_jobs =
-            self.scheduling.read(|scheduler, _| scheduler.provider().running().count()).await;
+        let users = |scheduler: &gridlore_scheduler::Scheduler, _| {
+            scheduler.provider().running().map(|run| run.ask.user.clone()).collect::<Vec<_>>()
+        };
+        let users = self.scheduling.read(users).await;
         Info {
             name: self.name().clone(),
             federation: roster.federation().to_string()[..16].into(),
@@ -306,7 +314,8 @@ impl Peer {
                 inventory.terms.drained.iter().map(|name| name.as_str()),
             ),
             confinement: self.executor.confinement(),
-            running_jobs,
+            running_jobs: users.len(),
+            users: users.into_iter().collect(),
             stored_bytes: self.discovery.stored_bytes() as u64,
             sent_bytes: traffic.sent_bytes,
             stamp: self

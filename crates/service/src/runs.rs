@@ -91,7 +91,11 @@ impl Peer {
     pub(crate) fn stop_run(self: &Arc<Self>, run: &Run) {
         self.watch_checkpoints(run);
         let is_preempted = matches!(run.eviction, Some(Ending::Preempted(_)));
-        let grace = self.owner.grace().filter(|_| is_preempted).unwrap_or(GRACE);
+        let grace = if is_preempted {
+            self.owner.grace().unwrap_or(self.settings.borrow().owner.grace())
+        } else {
+            GRACE
+        };
         match self.cluster.as_ref().zip(run.pilot) {
             Some((cluster, pilot)) => _ = cluster.spool(pilot).stop(grace),
             None => self.executor.stop(run, grace),
@@ -238,7 +242,10 @@ impl Peer {
             limit: ask.limit,
             is_given_back: self.scheduling.now() > run.booked_until,
             trusted: jobs.stand_in
-                || (is_local && self.executor.confinement().is_err() && is_own_account()),
+                || (is_local
+                    && attempt.job.home == *self.name()
+                    && self.executor.confinement().is_err()
+                    && is_own_account()),
             isolation,
             shares: jobs.shares.clone(),
         })

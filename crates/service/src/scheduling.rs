@@ -6,6 +6,7 @@
 use crate::{
     Context, Peer, Result,
     database::{Batch, Database, Table},
+    ledger,
     routing::{self, PeerRequest},
     site::Site,
 };
@@ -34,6 +35,7 @@ pub struct Scheduling {
     pub changes: watch::Receiver<u64>,
     /// The scheduler's time when the host booted.
     epoch: Time,
+    pub journal: Arc<Database>,
 }
 
 /// Unlike the monotonic clock, this one counts the time that a host sleeps.
@@ -43,8 +45,13 @@ fn since_boot() -> Duration {
 
 impl Scheduling {
     /// The steps that come out are saved already. An error ends them: the journal cannot be written.
-    pub fn start(site: &Site, generation: u64) -> Result<(Self, UnboundedReceiver<Result<Step>>)> {
-        let journal = Database::open(&site.folder.path().join("journal.redb"))?;
+    pub fn start(
+        site: &Site,
+        generation: u64,
+        keys: ledger::Keys,
+    ) -> Result<(Self, UnboundedReceiver<Result<Step>>)> {
+        let journal = Arc::new(Database::open(&site.folder.path().join("journal.redb"))?);
+        let shared = journal.clone();
         let records: Vec<Record> =
             journal.all(&RECORDS)?.into_iter().map(|(_, record)| record).collect();
         // Time starts at the wall clock, but never before anything in the journal.
@@ -52,8 +59,14 @@ impl Scheduling {
         let epoch = start.saturating_sub(since_boot());
         let now = move || epoch + since_boot();
 
-        let mut scheduler =
-            Scheduler::new(site.name().clone(), generation, Some(HEARTBEAT), start, records);
+        let mut scheduler = Scheduler::new(
+            site.name().clone(),
+            generation,
+            Some(HEARTBEAT),
+            start,
+            records,
+            Box::new(keys),
+        );
         let ((work, queue), (steps, saved_steps), (changed, changes)) =
             (mpsc::channel::<Work>(), tokio::sync::mpsc::unbounded_channel(), watch::channel(0));
         let run = move || {
@@ -74,7 +87,9 @@ impl Scheduling {
                     .collect();
                 wake = scheduler.advance(now, &mut step);
                 let has_news = step.changes.iter().any(Change::is_of_own_job);
-                if let Err(error) = journal.commit(&batch(std::mem::take(&mut step.changes))) {
+                let mut batch = batch(std::mem::take(&mut step.changes));
+                ledger::file(std::mem::take(&mut step.receipts), &mut batch);
+                if let Err(error) = journal.commit(&batch) {
                     return drop(steps.send(Err(error)));
                 }
                 if !(step.messages.is_empty()
@@ -94,7 +109,7 @@ impl Scheduling {
             .name("scheduler".into())
             .spawn(run)
             .doing("start the scheduler")?;
-        Ok((Self { work, changes, epoch }, saved_steps))
+        Ok((Self { work, changes, epoch, journal: shared }, saved_steps))
     }
 
     pub fn now(&self) -> Time {

@@ -1,5 +1,7 @@
 //! `site.toml`.
 
+mod money;
+
 use crate::{Context, Error, Folder, Result};
 use gridlore_formats::{Problem, Source};
 use gridlore_model::{
@@ -48,6 +50,14 @@ guests = []
 # Guests start only when this host has not been used for this long.
 # idle = "0s"
 
+[prices]
+# In credits an hour: for a core, a GiB of memory and a GPU. Without them all is free.
+# core = 0.0
+# memory = 0.0
+# gpu = 0.0
+# Whether they follow demand, between half and twice as much.
+# dynamic = false
+
 [scheduler]
 # "adaptive" puts small work first. "easy" and "conservative" serve jobs in order of arrival.
 # policy = "adaptive"
@@ -63,6 +73,8 @@ pub struct Settings {
     pub network: Network,
     pub jobs: Jobs,
     pub owner: Owner,
+    pub prices: money::Prices,
+    pub credit: money::Credit,
     pub scheduler: Scheduler,
     pub files: Files,
     pub slurm: Option<Slurm>,

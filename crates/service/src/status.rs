@@ -80,13 +80,13 @@ fn failures(job: &Job) -> Vec<(u32, u32)> {
         .collect()
 }
 
-/// Also returns the tickets that sites could say more about.
+/// Also returns the tickets that sites could say more about, and what to add to the reason after that.
 fn status(
     scheduler: &Scheduler,
     job: &Job,
     task: Option<u32>,
     now: Time,
-) -> (JobStatus, Vec<(SiteName, TicketId)>) {
+) -> (JobStatus, Vec<(SiteName, TicketId)>, Option<String>) {
     let (spec, origin, ended) = (job.spec(), Origin::at(now), ended(job, task));
     let tasks = tasks(job).filter(|_| task.is_none());
     let own = task.unwrap_or(0);
@@ -116,7 +116,7 @@ fn status(
     };
     let reason = match (&ended, tasks, &job.tasks.first_failure) {
         (Some((_, ending)), Some(Tasks { total, failed, lost, .. }), Some((first, _)))
-            if *ending != Ending::Cancelled =>
+            if *ending != Ending::Cancelled && !job.submission.is_broke =>
         {
             let how = match (failed, lost) {
                 (_, 0) => "failed",
@@ -166,6 +166,15 @@ fn status(
         started: started.map(|at| origin.instant(at)),
         ended: ended.map(|(at, ending)| (origin.instant(at), ending)),
         reason,
+        cost: job
+            .tries
+            .iter()
+            .filter(|tried| task.is_none_or(|task| tried.tasks.contains(&task)))
+            .map(|tried| tried.cost(spec, now))
+            .sum(),
+        rate: last.map(|tried| tried.legs.iter().map(|leg| leg.rate).sum()),
+        budget: spec.wishes.budget,
+        deadline: spec.wishes.deadline.map(|deadline| origin.instant(job.submission.at + deadline)),
         preemptions: job.tasks.preemptions,
         checkpoint: spec.launch.checkpoint.clone().map(|folder| Checkpoint {
             folder,
@@ -174,7 +183,13 @@ fn status(
         }),
         usage: Vec::new(),
     };
-    (status, waiting.tickets)
+    (status, waiting.tickets, waiting.aside)
+}
+
+fn with_aside(mut status: JobStatus, aside: Option<String>) -> JobStatus {
+    status.reason =
+        status.reason.into_iter().chain(aside).reduce(|reason, aside| format!("{reason}; {aside}"));
+    status
 }
 
 impl Peer {
@@ -233,7 +248,7 @@ impl Peer {
             None => Some(None),
         };
         let found = self.scheduling.watch(within, look).await.flatten();
-        let ((mut status, tickets), spec) =
+        let ((mut status, tickets, aside), spec) =
             found.ok_or(Error::bad_input("the job is no longer remembered"))?;
         if let Some((starts_in, reason)) = self.forecast(tickets).await {
             status.expected_start =
@@ -253,7 +268,7 @@ impl Peer {
         {
             self.add_usage((number, task), &mut status).await;
         }
-        Ok(status)
+        Ok(with_aside(status, aside))
     }
 
     pub(crate) async fn get_job(
@@ -291,7 +306,8 @@ impl Peer {
                     if caller.may_see(&job.spec().ask.user) && (!job.has_ended() || most_ended > 0)
                     {
                         most_ended -= usize::from(job.has_ended());
-                        page.push(status(scheduler, job, None, now).0);
+                        let (status, _, aside) = status(scheduler, job, None, now);
+                        page.push(with_aside(status, aside));
                     }
                 }
                 (page, next, most_ended)

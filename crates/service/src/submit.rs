@@ -23,7 +23,9 @@ use gridlore_model::{
 use gridlore_scheduler::{Candidates, MAX_SPANNED_SITES, Span, Spec, Unit};
 use std::{collections::BTreeMap, sync::Arc};
 
-fn check(Submit { launch, limit, array, retries, begin, .. }: &Submit) -> Result<(), String> {
+fn check(
+    Submit { launch, limit, array, retries, begin, wishes, .. }: &Submit,
+) -> Result<(), String> {
     let variables = launch.environment.iter().flat_map(|(name, value)| [name, value]);
     let has_nul =
         launch.command.iter().chain(&launch.image).chain(variables).any(|text| text.contains('\0'));
@@ -50,6 +52,11 @@ fn check(Submit { launch, limit, array, retries, begin, .. }: &Submit) -> Result
             format!("an array has 1 to {MAX_ARRAY} tasks")
         } else if *retries > MAX_RETRIES {
             format!("a job may have up to {MAX_RETRIES} retries")
+        } else if wishes
+            .deadline
+            .is_some_and(|deadline| deadline <= *begin || deadline > MAX_TIME_LIMIT * 2)
+        {
+            "a deadline lies after the job's begin, and within two years".into()
         } else if *begin > MAX_TIME_LIMIT {
             format!("a job may begin at most {longest} from now")
         } else {
@@ -135,6 +142,25 @@ impl Peer {
     }
 
     async fn accept(self: &Arc<Self>, caller: &Caller, submit: Submit) -> Result<Submitted> {
+        let (spec, candidates, notes) = self.prepare(caller, submit).await?;
+        let (machines, candidates) =
+            (spec.ask.machines(), Arc::new(self.with_inputs(&spec, candidates, true)));
+        let id = self
+            .scheduling
+            .with(move |scheduler, now, step| scheduler.submit(now, spec, candidates, step))
+            .await;
+        let id = id.ok_or(Error::failed(
+            "this site has too many jobs waiting; try again when some have ended",
+        ))?;
+        Ok(Submitted { id, machines, notes })
+    }
+
+    /// The job, where it could run, and what its user should know.
+    pub(crate) async fn prepare(
+        self: &Arc<Self>,
+        caller: &Caller,
+        submit: Submit,
+    ) -> Result<(Spec, Candidates, Vec<String>)> {
         check(&submit).map_err(Error::bad_input)?;
         if free_bytes(self.site.folder.path()) < RESERVE_BYTES {
             return Err(Error::failed("the site's disk is full, so it accepts no more jobs"));
@@ -160,6 +186,7 @@ impl Peer {
             retries,
             begin,
             no_restart,
+            wishes,
             ..
         } = submit;
         let trace = &mut Trace::default();
@@ -228,7 +255,8 @@ impl Peer {
             format!("group `{}` gets no GPUs, because its condition asks for none", demand.group)
         });
         notes.extend(unasked.into_iter().chain(without));
-        let spec = Spec {
+        let mut spec = Spec {
+            wishes,
             condition,
             array,
             throttle: throttle.map(|most| most.max(1)),
@@ -246,6 +274,17 @@ impl Peer {
         {
             return Err(self.refusal(&spec, &clauses, request, prospects, trace).await);
         }
+        spec.least_rate = prospects.least_rate;
+        if let Err(cause) = crate::prices::check_budget(&spec, &prospects.candidates) {
+            return Err(refused(ErrorKind::BadInput, &cause, &prospects.coverage));
+        }
+        if let Some(deadline) = wishes.deadline.filter(|deadline| *deadline < begin + limit) {
+            notes.push(format!(
+                "its time limit of {} runs past its deadline in {}",
+                format_duration(limit),
+                format_duration(deadline)
+            ));
+        }
         if layouts.is_empty() && sites.iter().all(|site| site.is_paused) {
             notes.push(format!(
                 "it fits only at {}, where no guest starts at the moment",
@@ -253,24 +292,14 @@ impl Peer {
             ));
         }
         self.survey_inputs(&spec, &prospects.candidates).await;
-        let (machines, candidates) =
-            (spec.ask.machines(), Arc::new(self.with_inputs(&spec, prospects.candidates, true)));
-        let id = self
-            .scheduling
-            .with(move |scheduler, now, step| scheduler.submit(now, spec, candidates, step))
-            .await;
-        let id = id.ok_or(Error::failed(
-            "this site has too many jobs waiting; try again when some have ended",
-        ))?;
-        Ok(Submitted { id, machines, notes })
+        Ok((spec, prospects.candidates, notes))
     }
-
     async fn refusal(
         &self,
         spec: &Spec,
         clauses: &[Vec<Clause>],
         request: Option<Request>,
-        Prospects { candidates, coverage, unmet, limited, obstacle }: Prospects,
+        Prospects { candidates, coverage, unmet, limited, obstacle, .. }: Prospects,
         trace: &mut Trace,
     ) -> Error {
         if let Some(gap) = coverage.gaps.first() {
@@ -315,12 +344,16 @@ impl Peer {
             _ => shortfall(spec, &candidates)
                 .unwrap_or(format!("it needs {}", counted(spec.units(), "machine"))),
         };
-        let absent = (!coverage.absent.is_empty())
-            .then(|| format!(" (absent sites: {})", some_of(&coverage.absent, 5)));
-        // It may fit at a site that is absent.
-        Error::new(
-            if absent.is_some() { ErrorKind::Failed } else { kind },
-            format!("the job is refused: {}{}", printable(&cause), absent.unwrap_or_default()),
-        )
+        refused(kind, &cause, &coverage)
     }
+}
+
+fn refused(kind: ErrorKind, cause: &str, coverage: &gridlore_discovery::Coverage) -> Error {
+    let absent = (!coverage.absent.is_empty())
+        .then(|| format!(" (absent sites: {})", some_of(&coverage.absent, 5)));
+    // It may fit at a site that is absent.
+    Error::new(
+        if absent.is_some() { ErrorKind::Failed } else { kind },
+        format!("the job is refused: {}{}", printable(cause), absent.unwrap_or_default()),
+    )
 }

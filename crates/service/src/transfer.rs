@@ -155,7 +155,7 @@ impl Peer {
                 Error::new(ErrorKind::Incomplete, format!("cannot reach {site}: {cause}"))
             })?
             .transpose()
-            .map_err(|error| Error::failed(format!("at {site}, {error}")))
+            .map_err(|error| Error::new(error.kind, format!("at {site}, {error}")))
     }
 
     /// Goes on asking for as long as the site is working on it, or has been silent for less than [`PATIENCE`].

@@ -3,15 +3,15 @@
 //! Each has a journal and an executor that outlive its peer. After every event the cluster checks
 //! that no machine is overbooked and that no attempt has started twice.
 
-use crate::sites::{inventory, name, number};
+use crate::sites::{Seal, inventory, name, number};
 use fastrand::Rng;
 use gridlore_model::{
     Expr, UserName,
     job::{Ask, Attempt, BATCH_WINDOW, Demand, Ending, JobId, Launch, Resources},
 };
 use gridlore_scheduler::{
-    Candidate, Candidates, Event, HEARTBEAT, Key, Queueing, Record, Run, Scheduler, Spec, Step,
-    Time,
+    Candidate, Candidates, Event, HEARTBEAT, Inventory, Key, Queueing, Record, Run, Scheduler,
+    Spec, Step, Time, least_rate, ledger::Entry,
 };
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -40,7 +40,8 @@ pub struct Site {
     /// `None` while its peer is down.
     pub scheduler: Option<Scheduler>,
     pub machines: usize,
-    pub queueing: Queueing,
+    pub inventory: Inventory,
+    pub receipts: Vec<Entry>,
     /// Its clock is so far ahead, and runs at this rate.
     pub clock: (Duration, f64),
     /// Sites hear only those on their own side.
@@ -111,7 +112,8 @@ impl Cluster {
         let site = |machines: &usize| Site {
             scheduler: None,
             machines: *machines,
-            queueing: Queueing::default(),
+            inventory: inventory(*machines, CORES, GPUS, Queueing::default()),
+            receipts: Vec::new(),
             clock: (Duration::ZERO, 1.0),
             side: 0,
             journal: BTreeMap::new(),
@@ -138,11 +140,19 @@ impl Cluster {
         self.events += 1;
         let (now, site) = (self.clock(index), &mut self.sites[index]);
         let journal = site.journal.values().cloned();
-        let scheduler = Scheduler::new(name(index), self.events, Some(HEARTBEAT), now, journal);
+        let scheduler = Scheduler::new(
+            name(index),
+            self.events,
+            Some(HEARTBEAT),
+            now,
+            journal,
+            Box::new(Seal(name(index))),
+        );
         let runs: Vec<Run> =
             scheduler.provider().running().filter(|run| run.hosts.is_some()).cloned().collect();
-        let active: Vec<u64> = scheduler.home().active().map(|(number, _)| number).collect();
-        let inventory = inventory(site.machines, CORES, GPUS, site.queueing);
+        let active: Vec<_> =
+            scheduler.home().active().map(|(number, spec)| (number, spec.clone())).collect();
+        let inventory = site.inventory.clone();
         site.scheduler = Some(scheduler);
         self.tell(index, Event::Inventory(inventory));
         for run in runs {
@@ -155,13 +165,9 @@ impl Cluster {
                 false => {}
             }
         }
-        let candidates = self.candidates();
-        for number in active {
-            self.later(
-                DELAY,
-                index,
-                Happening::Event(Event::Candidates(number, candidates.clone())),
-            );
+        for (number, spec) in active {
+            let candidates = self.candidates(&spec);
+            self.later(DELAY, index, Happening::Event(Event::Candidates(number, candidates)));
         }
         for other in (0..self.sites.len()).filter(|other| *other != index) {
             if self.random.f64() >= self.faults {
@@ -170,11 +176,25 @@ impl Cluster {
         }
     }
 
-    fn candidates(&self) -> Arc<Candidates> {
+    fn candidates(&self, spec: &Spec) -> Arc<Candidates> {
         let sites = self.sites.iter().enumerate().filter(|(_, site)| site.machines > 0);
         let candidate = |(index, site): (usize, &Site)| {
             let units = site.machines as u32;
-            Candidate::new(name(index), units, (units * CORES).into())
+            let (Inventory { shapes, policy, .. }, demand) =
+                (&site.inventory, &spec.ask.demands[0]);
+            let each = least_rate(
+                demand,
+                [(
+                    &name(index),
+                    &policy.prices,
+                    &[(&shapes[0], shapes[0].names.iter().collect())][..],
+                )]
+                .into_iter(),
+            );
+            Candidate {
+                rate: each.times(demand.machines.into()),
+                ..Candidate::new(name(index), units, (units * CORES).into())
+            }
         };
         Arc::new(Candidates { sites: sites.map(candidate).collect(), layouts: Vec::new() })
     }
@@ -182,7 +202,8 @@ impl Cluster {
     /// `None` if the site is down.
     pub fn submit(&mut self, home: usize, mut spec: Spec) -> Option<JobId> {
         Arc::make_mut(&mut spec.ask).user.site = name(home);
-        let candidates = self.candidates();
+        let candidates = self.candidates(&spec);
+        spec.least_rate = candidates.sites.iter().map(|site| site.rate).min().unwrap_or_default();
         self.act(home, |scheduler, now, step| scheduler.submit(now, spec, candidates, step))?
     }
 
@@ -288,6 +309,7 @@ impl Cluster {
                 None => site.journal.remove(&key),
             };
         }
+        site.receipts.append(&mut step.receipts);
         step.start.into_iter().for_each(|run| self.launch(index, run));
         step.stop.iter().for_each(|run| self.stop(index, &run.attempt));
         for (to, message) in step.messages {

@@ -2,6 +2,8 @@
 //!
 //! When the faults have stopped, every job must settle, with an ending that fits what really ran.
 
+mod money;
+
 use crate::{
     cluster::{CORES, Cluster, GPUS, Start, spec},
     sites::number,
@@ -9,6 +11,7 @@ use crate::{
 use fastrand::Rng;
 use gridlore_model::job::{Ending, JobId};
 use gridlore_scheduler::{Event, Job, Policy, Queueing, Record, Span, Spec, Unit};
+use money::Economy;
 use std::{collections::BTreeSet, time::Duration};
 
 const MACHINES: [usize; 4] = [2, 2, 1, 0];
@@ -63,12 +66,18 @@ fn check(cluster: &Cluster, id: &JobId, job: &Job, is_brief: bool) -> Result<(),
                 .sum::<usize>()
         };
         let is_whole = |attempt: &u32| ranks(attempt) == spec.ask.machines() as usize;
-        let most = 1 + if is_plain && is_sound { 0 } else { spec.retries as usize };
+        let most = 1
+            + job.tasks.preemptions as usize
+            + if is_plain && is_sound { 0 } else { spec.retries as usize };
         if attempts.len() > most {
             return Err(format!("ran task {task} more often than it may: {starts:?}"));
         } else if ending == Ending::SUCCESS && !attempts.iter().any(is_whole) {
             return Err(format!("succeeded without running task {task} whole: {starts:?}"));
-        } else if is_plain && is_sound && !attempts.iter().all(is_whole) {
+        } else if is_plain
+            && is_sound
+            && job.tasks.preemptions == 0
+            && !attempts.iter().all(is_whole)
+        {
             return Err(format!("started only some ranks of task {task}: {starts:?}"));
         } else if starts.iter().any(|start| start.at < spec.begin.mul_f64(0.98)) {
             return Err("started before its time".into());
@@ -80,13 +89,15 @@ fn check(cluster: &Cluster, id: &JobId, job: &Job, is_brief: bool) -> Result<(),
 /// Returns the number of events, or what went wrong.
 pub fn run(seed: u64) -> Result<u64, String> {
     let (mut cluster, mut random) = (Cluster::new(seed, &MACHINES), Rng::with_seed(!seed));
+    let mut economy = Economy::new(seed);
     // In half the seeds sites stay away long enough to be given up.
     let is_brief = random.bool();
     cluster.faults = [0.0, 0.02, 0.1, if is_brief { 0.1 } else { 0.3 }][random.usize(..4)];
     for index in 0..MACHINES.len() {
         let policy = [Policy::Easy, Policy::Conservative].get(random.usize(..6)).copied();
         let site = &mut cluster.sites[index];
-        site.queueing = Queueing {
+        economy.set_up(&mut site.inventory);
+        site.inventory.queueing = Queueing {
             policy: policy.unwrap_or_default(),
             age: Duration::from_secs(random.u64(1..120)),
         };
@@ -104,7 +115,13 @@ pub fn run(seed: u64) -> Result<u64, String> {
     let mut jobs = Vec::new();
     for round in 0..JOBS {
         let site = random.usize(..MACHINES.len());
-        jobs.extend(cluster.submit(random.usize(..MACHINES.len()), random_spec(&mut random)));
+        jobs.extend(
+            cluster.submit(
+                random.usize(..MACHINES.len()),
+                economy.with_wishes(random_spec(&mut random)),
+            ),
+        );
+        economy.stir(&mut cluster);
         // Often within the few messages that it takes to start a job.
         let pause = if random.bool() { 40 } else { 3000 };
         cluster.run_for(Duration::from_millis(random.u64(..pause)));
@@ -126,12 +143,14 @@ pub fn run(seed: u64) -> Result<u64, String> {
     }
     cluster.faults = 0.0;
     heal(&mut cluster);
+    economy.relent(&mut cluster);
     cluster.run_for(SETTLE);
     cluster.violation.take().map_or(Ok(()), Err)?;
     for id in &jobs {
         let job = cluster.home(id).home().job(id.number).ok_or(format!("job {id} is forgotten"))?;
         check(&cluster, id, job, is_brief).map_err(|what| format!("job {id} {what}"))?;
     }
+    money::check(&cluster, &jobs)?;
     let is_busy = |site: &crate::cluster::Site| {
         site.wake.is_some()
             || site

@@ -2,9 +2,13 @@
 //! and a run is fixed by its seed.
 
 pub mod cluster;
+mod easy;
 pub mod faults;
 pub mod fleet;
+pub mod market;
 pub mod network;
+mod page;
 pub mod sites;
 pub mod trace;
+mod wire;
 pub mod world;

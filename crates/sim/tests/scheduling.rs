@@ -13,7 +13,7 @@ fn seconds(seconds: u64) -> Duration {
 fn cluster_with(machines: &[usize], queueing: Queueing) -> Cluster {
     let mut cluster = Cluster::new(0, machines);
     for site in 0..machines.len() {
-        cluster.sites[site].queueing = queueing;
+        cluster.sites[site].inventory.queueing = queueing;
         cluster.start(site);
     }
     cluster
@@ -235,7 +235,8 @@ fn the_reservation_of_a_job_that_spans_outlives_restarts() {
 #[test]
 fn a_firm_place_at_a_site_that_has_died_does_not_keep_a_job_from_ageing_elsewhere() {
     let cluster = &mut Cluster::new(0, &[1, 1, 0]);
-    (cluster.sites[0].queueing.policy, cluster.sites[1].queueing.age) = (Policy::Easy, seconds(2));
+    (cluster.sites[0].inventory.queueing.policy, cluster.sites[1].inventory.queueing.age) =
+        (Policy::Easy, seconds(2));
     (0..3).for_each(|site| cluster.start(site));
     (0..2).for_each(|site| drop(submit(cluster, site, job((4, 0), 500))));
     let job = submit(cluster, 2, job((4, 0), 10));
@@ -312,7 +313,7 @@ fn of_two_jobs_that_each_need_both_sites_one_runs_whole_and_then_the_other() {
     ] {
         let cluster = &mut Cluster::new(0, &[1, 1]);
         for (site, policy) in policies.into_iter().enumerate() {
-            cluster.sites[site].queueing.policy = policy;
+            cluster.sites[site].inventory.queueing.policy = policy;
             cluster.start(site);
         }
         let jobs = [0, 1].map(|home| cluster.submit(home, spanning(2, 50)).unwrap());

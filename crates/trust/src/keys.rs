@@ -72,6 +72,15 @@ impl<T: Signable> Signed<T> {
         std::array::from_fn(|index| hash[index])
     }
 
+    /// The signature alone, for a value that is kept elsewhere.
+    pub fn halves(&self) -> [[u8; 32]; 2] {
+        [0, 32].map(|start| std::array::from_fn(|at| self.signature[start + at]))
+    }
+
+    pub fn of_halves(value: T, halves: &[[u8; 32]; 2]) -> Self {
+        Self { value, signature: std::array::from_fn(|at| halves.as_flattened()[at]) }
+    }
+
     pub fn is_by(&self, key: &PublicKey) -> bool {
         let signature = Signature::from_bytes(&self.signature);
         VerifyingKey::from_bytes(&key.0)

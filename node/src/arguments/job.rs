@@ -4,8 +4,10 @@ use clap::{Args, value_parser};
 use gridlore_model::{
     SiteName,
     job::{DEFAULT_TIME_LIMIT, MAX_ARRAY, MAX_MACHINES, MAX_RETRIES, Resources},
+    money::Credits,
     units::{parse_duration, parse_size},
 };
+use gridlore_scheduler::Preference;
 use jiff::{Timestamp, ZonedDateTime, civil};
 use std::{path::PathBuf, time::Duration};
 
@@ -75,6 +77,18 @@ pub struct Job {
     /// Start no sooner than this: a wait such as 2h, a time such as 22:00, or a date and time
     #[arg(long, value_name = "WHEN", value_parser = |text: &str| begin(text, &ZonedDateTime::now()))]
     pub begin: Option<Duration>,
+    /// When it should have finished: a wait such as 2h, a time such as 08:00, or a date and time
+    #[arg(long, value_name = "WHEN", value_parser = |text: &str| begin(text, &ZonedDateTime::now()))]
+    pub deadline: Option<Duration>,
+    /// The most that it may cost, over all its tasks and retries
+    #[arg(long, value_name = "CREDITS", value_parser = credits, allow_negative_numbers = true)]
+    pub budget: Option<Credits>,
+    /// What matters most [default: the first site to have room, and of several the best value]
+    #[arg(long, value_name = "soon|cheap", value_parser = preference)]
+    pub prefer: Option<Preference>,
+    /// Show the sites' offers and which would win, and submit nothing
+    #[arg(long)]
+    pub dry_run: bool,
     /// Set a variable for the job. NAME alone passes on its value here
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     pub env: Vec<(String, String)>,
@@ -150,6 +164,18 @@ fn tasks(text: &str) -> Result<u32, String> {
     text.trim().parse().ok().filter(|tasks| (1..=MAX_ARRAY).contains(tasks)).ok_or(format!(
         "it is a number of tasks, from 1 to {MAX_ARRAY}; a script's `#SBATCH --array` takes lists such as 1-10%2"
     ))
+}
+
+fn credits(text: &str) -> Result<Credits, String> {
+    Credits::new(text.trim().parse().unwrap_or(f64::NAN))
+}
+
+fn preference(text: &str) -> Result<Preference, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "soon" => Ok(Preference::Soon),
+        "cheap" => Ok(Preference::Cheap),
+        _ => Err("it is `soon` or `cheap`".into()),
+    }
 }
 
 fn some_memory(text: &str) -> Result<u64, String> {

@@ -13,6 +13,11 @@ pub enum Sim {
         after_help = "Example:\n  gridlore sim trace KTH.swf.gz CTC.swf.gz --days 300 --load 1.15 --html report.html"
     )]
     Trace(SimTrace),
+    /// Compare the real scheduler with GRACE's brokers, in a market whose sites come, go and swap roles
+    #[command(
+        after_help = "Examples:\n  gridlore sim market --load 0.9 --html market.html\n  gridlore sim market KTH.swf.gz CTC.swf.gz"
+    )]
+    Market(SimMarket),
     /// Run the real scheduler under seeded loss, delay, partitions, crashes and skew, and check it
     Faults(SimFaults),
 }
@@ -100,4 +105,29 @@ pub struct SimFaults {
     /// The first of them
     #[arg(long, default_value_t = 0, value_name = "N")]
     pub seed: u32,
+}
+
+#[derive(Args)]
+pub struct SimMarket {
+    /// Job logs, one for each site [default: a synthetic market]
+    #[arg(value_name = "LOG")]
+    pub logs: Vec<PathBuf>,
+    /// How many sites a synthetic market has
+    #[arg(long, default_value_t = 12, value_name = "N", conflicts_with = "logs", value_parser = clap::value_parser!(u8).range(1..=200))]
+    pub sites: u8,
+    /// [default: 3, or 21 with logs]
+    #[arg(long, value_name = "N", value_parser = |text: &str| between(text, 0.1, 365.0))]
+    pub days: Option<f64>,
+    /// The work that is asked for, as a share of the capacity on offer
+    #[arg(long, default_value_t = 0.9, value_name = "X", value_parser = |text: &str| between(text, 0.01, 10.0))]
+    pub load: f64,
+    /// How many seeds to run
+    #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub seeds: u32,
+    /// The first of them
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    pub seed: u32,
+    /// Write a report with plots
+    #[arg(long, visible_alias = "report", value_name = "OUT.html")]
+    pub html: Option<PathBuf>,
 }

@@ -8,7 +8,7 @@ use gridlore_model::{
     units::format_duration,
 };
 use gridlore_service::{
-    Client, Error, Folder, Result,
+    Client, Error, ErrorKind, Folder, Result,
     api::{GetInfo, Leave, Pause, Paused, SetBanned, SetDrained},
     json::instant,
 };
@@ -73,7 +73,13 @@ pub fn leave(console: &Console, folder: &Folder, name: &SiteName) -> Result<Exit
 
 pub fn pause(console: &Console, folder: &Folder, request: Pause) -> Result<Exit> {
     let is_end = matches!(request, Pause::End);
-    let Paused { reason, until, guests, grace } = Client::new(folder).call(request)?;
+    let Paused { reason, until, guests, grace } =
+        Client::new(folder).call(request).map_err(|error| match error.kind {
+            ErrorKind::PeerDown => Error::failed(format!(
+                "{error}. Jobs run on without it, and only it can send their checkpoints home"
+            )),
+            _ => error,
+        })?;
     let text = || {
         let end = until.map_or("`gridlore resume`".into(), instant);
         let running = match (grace, counted(guests, "job")) {

@@ -192,8 +192,6 @@ pub fn copy(
         }
     }
     let cause =
-        gaps.into_iter().chain(notes).next().unwrap_or(
-            "when it is not running, only its outputs and its checkpoint are kept".into(),
-        );
-    Err(Error::failed(format!("job {id} has no {path}; {cause}")))
+        notes.iter().chain(&gaps).next().map(|cause| format!("; {cause}")).unwrap_or_default();
+    Err(Error::failed(format!("job {id} has no {path}{cause}")))
 }

@@ -61,7 +61,7 @@ pub fn found(answer: &Answer, rows: usize) -> String {
     if answer.unusable > 0 {
         let machines = counted(answer.unusable, "matching machine");
         text += &format!(
-            "Left out: {machines} that cannot run your jobs. `gridlore sites` shows who takes them.\n"
+            "Left out: {machines} that cannot run your jobs now. `gridlore sites` shows who takes them, and what is in use.\n"
         );
     }
     text + &answer.unknown.iter().map(explanation::unknown).collect::<String>()

@@ -193,6 +193,7 @@ pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
                 ("banned", some_of(&info.banned, 20)),
                 ("drained", some_of(&info.drained, 20)),
                 ("jobs", format!("{} running here, {confinement}", info.running_jobs)),
+                ("of", some_of(&info.users, 12)),
                 ("stored", format!("{} for the DHT", format_size(info.stored_bytes))),
                 ("sent", format_size(info.sent_bytes)),
             ])

@@ -14,9 +14,10 @@ use gridlore_model::{
     query::all_of,
     text::counted,
 };
+use gridlore_scheduler::Wishes;
 use gridlore_service::{
     Client, Error, Folder, Result,
-    api::{Machines, Submit, Submitted},
+    api::{Appraisals, Appraise, Machines, Submit, Submitted},
     json::instant,
 };
 use serde_json::{Value, json};
@@ -77,13 +78,8 @@ pub fn inspect(console: &Console, script: &Source) -> Result<Exit> {
     Ok(Exit::SUCCESS)
 }
 
-/// Returns the job's id, and what it is given as JSON. An option goes before the script's directive.
-pub fn send(
-    console: &Console,
-    client: &mut Client,
-    mut job: Job,
-    attached: bool,
-) -> Result<(String, Value)> {
+/// An option goes before the script's directive.
+fn request(console: &Console, client: &mut Client, mut job: Job, attached: bool) -> Result<Submit> {
     let batch = job.script.first().map(|name| read_script(console, name)).transpose()?;
     let (is_script, mut batch) = (batch.is_some(), batch.unwrap_or_default());
     if let Some(tasks) = job.array {
@@ -150,9 +146,16 @@ pub fn send(
         data: job.data,
     };
     let (throttle, retries) = (batch.throttle, job.retries);
-    let Submitted { id, machines, notes } = client.call(Submit {
+    let wishes = Wishes {
+        prefer: job.prefer,
+        deadline: job.deadline,
+        budget: job.budget,
+        is_interactive: attached && array.is_none(),
+    };
+    Ok(Submit {
         home: job.home,
         no_restart: job.no_restart || batch.no_requeue,
+        wishes,
         machines,
         resources,
         limit,
@@ -162,7 +165,36 @@ pub fn send(
         retries,
         begin,
         attached,
-    })?;
+    })
+}
+
+pub fn dry_run(console: &Console, folder: &Folder, job: Job, attached: bool) -> Result<Exit> {
+    let mut client = Client::new(folder);
+    let request @ Submit { resources, limit, array, .. } =
+        request(console, &mut client, job, attached)?;
+    let Appraisals { offers, machines, notes } = client.call(Appraise(request))?;
+    console.warn(&notes);
+    let (text, mut json) = summary(machines, resources, limit, array);
+    json["site"] = json!(offers.first().filter(|first| first.is_chosen()).map(|first| &first.site));
+    json["offers"] =
+        offers.iter().map(|offer| gridlore_service::json::offer(offer, limit)).collect();
+    console.result(
+        || json,
+        || format!("The job: {text}\n{}", crate::show::ledger::offers(&offers, limit)),
+    );
+    Ok(Exit::SUCCESS)
+}
+
+/// Returns the job's id, and what it is given as JSON.
+pub fn send(
+    console: &Console,
+    client: &mut Client,
+    job: Job,
+    attached: bool,
+) -> Result<(String, Value)> {
+    let request @ Submit { resources, limit, array, begin, .. } =
+        request(console, client, job, attached)?;
+    let Submitted { id, machines, notes } = client.call(request)?;
     console.warn(&notes);
     let (text, mut json) = summary(machines, resources, limit, array);
     let from = (!begin.is_zero()).then(|| format!(", from {}", instant(SystemTime::now() + begin)));

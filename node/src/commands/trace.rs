@@ -13,20 +13,20 @@ use gridlore_sim::trace::{self, Policy, Report, Schedule, Site, Workload};
 use std::{
     fs::File,
     io::{self, BufWriter, Write},
+    path::PathBuf,
 };
 
-fn workload(console: &Console, options: &SimTrace) -> Result<Workload> {
-    let SimTrace { logs, cores, days, load, partitions, .. } = options;
-    if !cores.is_empty() && cores.len() != logs.len() {
-        let (numbers, logs) = (counted(cores.len(), "number"), counted(logs.len(), "log"));
-        return Err(Error::bad_input(format!("--cores has {numbers} for {logs}")));
-    } else if partitions.is_some() && logs.len() > 1 {
-        return Err(Error::bad_input("--partitions divides one log"));
-    }
+/// `cores` are the sizes of the sites whose logs state none.
+pub fn read_logs(
+    console: &Console,
+    logs: &[PathBuf],
+    cores: &[u32],
+    is_sized_later: bool,
+    outputs: &[Option<&PathBuf>],
+) -> Result<Vec<(Site, Vec<swf::Job>)>> {
     let mut sites = Vec::new();
     for (index, path) in logs.iter().enumerate() {
-        let mut outputs = options.schedule.iter().chain(&options.html);
-        if outputs.any(|output| {
+        if outputs.iter().flatten().any(|output| {
             output.canonicalize().is_ok_and(|real| Some(real) == path.canonicalize().ok())
         }) {
             return Err(Error::bad_input(format!(
@@ -36,7 +36,7 @@ fn workload(console: &Console, options: &SimTrace) -> Result<Workload> {
         }
         let source = super::one_file(path, "a log")?;
         let log = swf::read(&source)?;
-        let size = log.cores.or(cores.get(index).copied()).or(partitions.map(|_| u32::MAX));
+        let size = log.cores.or(cores.get(index).copied()).or(is_sized_later.then_some(u32::MAX));
         let cause = "it has no `; MaxProcs:` or `; MaxNodes:` line; --cores gives the sites' sizes";
         let size = size.ok_or_else(|| Problem::new(&source.name, 0, cause))?;
         let too_wide = log.jobs.iter().filter(|job| job.width > size).count();
@@ -51,6 +51,24 @@ fn workload(console: &Console, options: &SimTrace) -> Result<Workload> {
         let name = source.name.trim_end_matches(".gz").trim_end_matches(".swf").into();
         sites.push((Site { name, cores: size }, log.jobs));
     }
+    Ok(sites)
+}
+
+fn workload(console: &Console, options: &SimTrace) -> Result<Workload> {
+    let SimTrace { logs, cores, days, load, partitions, .. } = options;
+    if !cores.is_empty() && cores.len() != logs.len() {
+        let (numbers, logs) = (counted(cores.len(), "number"), counted(logs.len(), "log"));
+        return Err(Error::bad_input(format!("--cores has {numbers} for {logs}")));
+    } else if partitions.is_some() && logs.len() > 1 {
+        return Err(Error::bad_input("--partitions divides one log"));
+    }
+    let sites = read_logs(
+        console,
+        logs,
+        cores,
+        partitions.is_some(),
+        &[options.schedule.as_ref(), options.html.as_ref()],
+    )?;
     let mut workload = Workload::new(sites, *days, *load);
     workload.sites.iter_mut().zip(cores).for_each(|(site, cores)| site.cores = *cores);
     Ok(partitions.iter().fold(workload, |workload, share| workload.by_partition(*share)))
@@ -106,10 +124,7 @@ pub fn run(console: &Console, options: SimTrace) -> Result<Exit> {
         )]);
     }
     let text = || {
-        let (headings, rows) = report.table();
-        let mut table = Table::new(&headings);
-        rows.into_iter().for_each(|row| table.row(row));
-        table.render()
+        Table::of(report.table()).render()
             + &format!(
                 "Policy {}. Use is of each site's cores. All else is about its users' jobs.",
                 policy.name()

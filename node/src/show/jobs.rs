@@ -6,6 +6,7 @@ use super::{
 };
 use gridlore_model::{
     job::{GpuUse, Resources, Usage},
+    money::Credits,
     text::{counted, some_of},
     units::{format_duration, format_size},
 };
@@ -82,7 +83,8 @@ pub fn one_line(status: &JobStatus) -> String {
 
 pub fn table(jobs: &[JobStatus]) -> String {
     let mut table = Table::new(&[
-        "ID", "USER", "STATE", ">DONE", "SITE", "MACHINE", ">TIME", ">EXIT", "COMMAND", "REASON",
+        "ID", "USER", "STATE", ">DONE", "SITE", "MACHINE", ">TIME", ">EXIT", ">COST", "COMMAND",
+        "REASON",
     ]);
     for job in jobs {
         let mut command = command(job);
@@ -102,11 +104,26 @@ pub fn table(jobs: &[JobStatus]) -> String {
             job.ending()
                 .and_then(|ending| ending.exit_code())
                 .map_or(String::new(), |code| code.to_string()),
+            if job.cost == Credits::ZERO { String::new() } else { job.cost.to_string() },
             command,
             if job.ended.is_none() { waiting(job) } else { String::new() },
         ]);
     }
     if jobs.is_empty() { "No job has been submitted here.".into() } else { table.render() }
+}
+
+/// Nothing for a job that is free.
+fn cost(JobStatus { cost, rate, budget, .. }: &JobStatus) -> String {
+    let terms = [
+        rate.filter(|rate| *rate > Credits::ZERO).map(|rate| format!(", at {rate} an hour")),
+        budget.map(|budget| format!(", of a budget of {budget}")),
+    ];
+    let terms: String = terms.into_iter().flatten().collect();
+    if terms.is_empty() && *cost == Credits::ZERO {
+        String::new()
+    } else {
+        format!("{cost} credits{terms}")
+    }
 }
 
 fn checkpoint(Checkpoint { folder, saved, trouble }: &Checkpoint) -> String {
@@ -209,6 +226,16 @@ pub fn details(status: &JobStatus) -> String {
         ),
         ("limits", limits(status.machines, given.unwrap_or(status.resources), status.limit)),
         ("retries", retries),
+        ("cost", cost(status)),
+        (
+            "deadline",
+            status
+                .deadline
+                .map(|at| {
+                    instant(at) + if status.is_late() == Some(true) { ", missed" } else { "" }
+                })
+                .unwrap_or_default(),
+        ),
         (
             "evictions",
             Some(status.preemptions)

@@ -1,7 +1,27 @@
 //! Each site's use and queue.
 
 use super::table::Table;
+use gridlore_model::{
+    money::{PriceList, Rates},
+    text::some_of,
+};
 use gridlore_service::api::SiteState;
+
+fn prices(list: &PriceList, level: f64) -> String {
+    let of = |Rates { core, memory, gpu }: &Rates| {
+        let each = [(core, "core"), (memory, "GiB"), (gpu, "GPU")]
+            .into_iter()
+            .filter_map(|(rate, what)| Some(format!("{} a {what}", (*rate)?.scaled(level))));
+        some_of(each, 3)
+    };
+    let classes =
+        list.classes.iter().map(|(condition, _, rates)| format!("{} where {condition}", of(rates)));
+    let all = [of(&list.usual)].into_iter().filter(|usual| !usual.is_empty()).chain(classes);
+    all.chain(list.range.map(|_| "dynamic".into()))
+        .filter(|_| !list.is_free())
+        .collect::<Vec<_>>()
+        .join("; ")
+}
 
 pub fn table(sites: &[SiteState]) -> String {
     let mut table = Table::new(&[
@@ -15,6 +35,7 @@ pub fn table(sites: &[SiteState]) -> String {
         ">QUEUED",
         "POLICY",
         "YOUR JOBS",
+        "CREDITS AN HOUR",
     ]);
     let of = |[used, all]: [u64; 2]| if all == 0 { String::new() } else { format!("{used}/{all}") };
     for site in sites {
@@ -50,7 +71,14 @@ pub fn table(sites: &[SiteState]) -> String {
             described.map_or(String::new(), |all| all.to_string()),
         ];
         table.row(
-            first.into_iter().chain(figures.unwrap_or_default()).chain([takes.into()]).collect(),
+            first
+                .into_iter()
+                .chain(figures.unwrap_or_default())
+                .chain([
+                    takes.into(),
+                    load.map(|load| prices(&site.prices, load.price_level)).unwrap_or_default(),
+                ])
+                .collect(),
         );
     }
     table.render()

@@ -22,6 +22,12 @@ impl Table {
         }
     }
 
+    pub fn of((headings, rows): (impl AsRef<[&'static str]>, Vec<Vec<String>>)) -> Self {
+        let mut this = Self::new(headings.as_ref());
+        rows.into_iter().for_each(|row| this.row(row));
+        this
+    }
+
     pub fn with_empty_columns(self) -> Self {
         Self { keeps_empty_columns: true, ..self }
     }

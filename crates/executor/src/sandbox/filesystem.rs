@@ -156,7 +156,20 @@ pub fn enter(setting: &Setting) -> io::Result<Option<OwnedFd>> {
             context(target, make_read_only(&root.at(target)))?;
         }
     }
-    for hidden in setting.hidden.iter().filter(|hidden| root.at(hidden).exists()) {
+    let shown = rank
+        .mounts
+        .iter()
+        .filter(|mount| !mount.is_writable)
+        .filter_map(|mount| Some((mount.source.canonicalize().ok()?, &mount.target)));
+    let within = shown.flat_map(|(source, target)| {
+        setting
+            .hidden
+            .iter()
+            .filter_map(move |hidden| Some(target.join(hidden.strip_prefix(&source).ok()?)))
+    });
+    for hidden in
+        setting.hidden.iter().cloned().chain(within).filter(|hidden| root.at(hidden).exists())
+    {
         root.fresh("tmpfs", hidden, "mode=0,size=4k")?;
     }
     if has_container {

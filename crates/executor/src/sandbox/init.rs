@@ -102,11 +102,20 @@ pub fn run(
         Command::new(&words, environment.iter().copied(), &folders[0], account, ruleset)
     };
     let mut command = prepare(words)?;
+    let indexes = |position: u32| {
+        [
+            work.tasks.as_ref().map(|tasks| format!("GRIDLORE_INDEX={}", tasks.start + position)),
+            work.extras
+                .indexes
+                .get(position as usize)
+                .map(|index| format!("SLURM_ARRAY_TASK_ID={index}")),
+        ]
+    };
     let visit = |words: Vec<String>, streams| {
         let program = words.first().cloned().unwrap_or_default();
         let started = prepare(words).and_then(|mut command| {
             command.streams = Some(streams);
-            command.spawn([None, None])
+            command.spawn(indexes(0))
         });
         started.map_err(|error| not_run(&program, &error))
     };
@@ -119,17 +128,10 @@ pub fn run(
             .map(|folder| fs::read_dir(folder).map(Iterator::count).ok())
             .collect::<Vec<_>>()
     };
-    let (count, first) = (work.task_count() as u32, work.tasks.as_ref().map(|tasks| tasks.start));
+    let count = work.task_count() as u32;
     let when_clean = (count > 1).then(count_files);
     for position in 0..count {
-        let indexes = [
-            first.map(|first| format!("GRIDLORE_INDEX={}", first + position)),
-            work.extras
-                .indexes
-                .get(position as usize)
-                .map(|index| format!("SLURM_ARRAY_TASK_ID={index}")),
-        ];
-        let (ending, was_stopped) = match command.spawn(indexes) {
+        let (ending, was_stopped) = match command.spawn(indexes(position)) {
             Ok(job) => shepherd.follow(job, &visit),
             Err(error) => (not_run(&work.command[0], &error), false),
         };

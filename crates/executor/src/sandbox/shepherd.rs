@@ -1,6 +1,10 @@
 //! What an init does while a task runs: it reaps orphans, passes signals on, and admits visitors.
 
-use crate::{Processes, visit::Visitors, writers};
+use crate::{
+    Processes,
+    visit::Visitors,
+    writers::{self, Written},
+};
 use gridlore_model::job::Ending;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use std::{
@@ -12,8 +16,8 @@ use std::{
 /// How often it looks for visitors.
 const LOOK: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
-/// SIGTERM waits this long for a moment when no checkpoint is being written.
-const FINISHING: Duration = Duration::from_millis(1500);
+/// SIGTERM waits this long for the checkpoint to be quiet, and then until the second for a moment when none of its files is open.
+const FINISHING: [Duration; 2] = [Duration::from_millis(1500), Duration::from_secs(2)];
 
 pub struct Shepherd<'a> {
     confined: bool,
@@ -21,7 +25,7 @@ pub struct Shepherd<'a> {
     rank_folder: &'a Path,
     /// The working folder, and the checkpoint's folder in it.
     checkpoint: Option<(&'a Path, &'a str)>,
-    torn: Vec<(String, u64)>,
+    torn: writers::Torn,
     visitors: Visitors,
 }
 
@@ -37,7 +41,7 @@ impl<'a> Shepherd<'a> {
             signals,
             rank_folder,
             checkpoint,
-            torn: Vec::new(),
+            torn: Default::default(),
             visitors: Visitors::of(rank_folder),
         }
     }
@@ -59,17 +63,21 @@ impl<'a> Shepherd<'a> {
     /// Sends a signal that may kill the job, and notes which files of its checkpoint that would tear.
     fn end_all(&mut self, signal: Signal) {
         let Some((work, folder)) = self.checkpoint else { return self.signal_all(signal) };
-        let until =
-            Instant::now() + if signal == Signal::TERM { FINISHING } else { Duration::ZERO };
+        let began = Instant::now();
+        let is_past = |stage: usize| signal != Signal::TERM || began.elapsed() >= FINISHING[stage];
         loop {
             self.signal_all(Signal::STOP);
             // A process on another core stops only when it next leaves the kernel.
             std::thread::sleep(Duration::from_millis(5));
-            let mut written =
-                writers::written(process::getpid().as_raw_nonzero().get(), work, folder);
-            written.retain(|file| !file.is_log);
-            if written.is_empty() || until <= Instant::now() {
-                self.torn.extend(written.into_iter().map(|file| (file.path, file.inode)));
+            let written = writers::written(process::getpid().as_raw_nonzero().get(), work, folder);
+            let (logs, open): (Vec<_>, Vec<_>) = written.into_iter().partition(|file| file.is_log);
+            let is_restless = writers::quiet(work, folder, &logs) < writers::QUIET;
+            if is_past(1) || (open.is_empty() && (!is_restless || is_past(0))) {
+                self.torn.files.extend(open.into_iter().map(|file| Written {
+                    is_guarded: file.is_guarded && signal == Signal::TERM,
+                    ..file
+                }));
+                self.torn.was_restless |= is_restless;
                 let _ = writers::note_torn(self.rank_folder, &self.torn);
                 self.signal_all(signal);
                 return self.signal_all(Signal::CONT);
@@ -114,7 +122,16 @@ impl<'a> Shepherd<'a> {
                     }
                     Ok(None) => break,
                     Err(_) => {
-                        return (ending.unwrap_or(Ending::Signalled(libc::SIGKILL)), was_stopped);
+                        let ending = ending.unwrap_or(Ending::Signalled(libc::SIGKILL));
+                        if was_stopped && self.checkpoint.is_some() {
+                            // A job that has handled the signal has also finished its checkpoint.
+                            self.torn.has_finished = ending == Ending::SUCCESS;
+                            self.torn.was_restless &= !self.torn.has_finished;
+                            self.torn.has_crashed = matches!(ending, Ending::Exited(1))
+                                || matches!(ending, Ending::Signalled(signal) if ![libc::SIGTERM, libc::SIGKILL].contains(&signal));
+                            let _ = writers::note_torn(self.rank_folder, &self.torn);
+                        }
+                        return (ending, was_stopped);
                     }
                 }
             }

@@ -21,7 +21,7 @@ pub struct Gpu {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GpuState {
     pub usage: GpuUse,
-    /// Whether any process computes on it.
+    /// Whether any process computes on it, or its driver leaves that open.
     pub has_process: bool,
 }
 
@@ -31,15 +31,9 @@ type Driver<'a> = &'a dyn Fn(&[&str]) -> Option<String>;
 const AS_CSV: &str = "--format=csv,noheader,nounits";
 
 fn nvidia_smi(arguments: &[&str]) -> Option<String> {
-    match Command::new("nvidia-smi").args(arguments).stdin(Stdio::null()).output() {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Some(String::new()),
-        output => {
-            let output = output.ok().filter(|output| output.status.success())?;
-            Some(String::from_utf8_lossy(&output.stdout).into())
-        }
-    }
+    let output = Command::new("nvidia-smi").args(arguments).stdin(Stdio::null()).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
 }
-
 /// The last cell takes the rest of its line.
 fn rows<const N: usize>(listing: &str) -> impl Iterator<Item = [&str; N]> {
     listing
@@ -124,7 +118,8 @@ fn states_under(root: &Path, gpus: &[Gpu], driver: Driver) -> Option<Vec<GpuStat
                     memory: mebibytes(memory),
                 },
             ),
-            has_process: rows(&processes).any(|[uuid, _]| uuid == own),
+            has_process: rows(&processes).any(|[uuid, _]| uuid == own)
+                || !rows(&uses).any(|[uuid, _, _]| uuid == own),
         },
         None => {
             let node =

@@ -3,7 +3,7 @@
 //! An attempt at several sites starts in two phases. Each site journals its share and says that it
 //! is ready, and only when all have does the home say go. Until then it can be called off for free.
 
-use super::job::Spec;
+use super::{billing::Settlement, job::Spec};
 use crate::{
     Host, Placement, Time, Turn,
     links::SILENT,
@@ -12,6 +12,7 @@ use crate::{
 use gridlore_model::{
     SiteName,
     job::{Attempt, Ending, GRACE},
+    money::{Credits, Rate},
     units::format_duration,
 };
 use serde::{Deserialize, Serialize};
@@ -39,9 +40,28 @@ pub struct Leg {
     pub placements: Arc<[Placement]>,
     pub started: Option<Time>,
     state: State,
+    pub rate: Rate,
+    /// Set once its site has said that it takes the machine back.
+    pub(super) preemption: Option<Ending>,
+    pub(super) settlement: Option<Settlement>,
 }
 
+/// An offer that is granted: its site, its hold and its rate.
+pub type Held = (SiteName, Serial, Rate);
+
 impl Leg {
+    /// `None` until its site has said.
+    pub fn cost(&self) -> Option<Credits> {
+        self.settlement.as_ref().map(|settlement| settlement.cost)
+    }
+
+    pub(super) fn endings(&self) -> Vec<Ending> {
+        match &self.state {
+            State::Ended(_, endings) => endings.clone(),
+            State::Lost(_, why) => vec![Ending::Lost(why.clone())],
+            _ => Vec::new(),
+        }
+    }
     pub fn ended_at(&self) -> Option<Time> {
         match self.state {
             State::Ended(at, _) | State::Lost(at, _) => Some(at),
@@ -73,15 +93,13 @@ pub struct Try {
 }
 
 impl Try {
-    pub(super) fn new(
-        attempt: &Attempt,
-        tasks: Range<u32>,
-        at: Time,
-        holds: Vec<(SiteName, Serial)>,
-    ) -> Self {
-        let leg = |(site, hold)| Leg {
+    pub(super) fn new(attempt: &Attempt, tasks: Range<u32>, at: Time, holds: Vec<Held>) -> Self {
+        let leg = |(site, hold, rate)| Leg {
             site,
             hold,
+            rate,
+            settlement: None,
+            preemption: None,
             placements: Arc::default(),
             started: None,
             state: State::Granted,
@@ -98,6 +116,37 @@ impl Try {
             is_stopping: false,
             cause: None,
         }
+    }
+
+    pub(super) fn most_time(&self, spec: &Spec) -> Duration {
+        let stretch = spec.span.filter(|_| self.legs.len() > 1).map_or(1.0, |span| span.stretch);
+        (if stretch == 1.0 { spec.ask.limit } else { spec.ask.limit.mul_f64(stretch) })
+            * self.tasks.len() as u32
+    }
+
+    /// What a leg has cost, or the most that it may have. One that was given up may be running to its limit.
+    pub(super) fn commitment_to(&self, leg: &Leg, spec: &Spec) -> Credits {
+        let never_starts = !self.is_released && self.is_stopping;
+        leg.cost().unwrap_or_else(|| {
+            if never_starts { Credits::ZERO } else { leg.rate.over(self.most_time(spec)) }
+        })
+    }
+
+    pub(super) fn commitment(&self, spec: &Spec) -> Credits {
+        self.legs.iter().map(|leg| self.commitment_to(leg, spec)).sum()
+    }
+
+    /// With what its running legs have come to so far.
+    pub fn cost(&self, spec: &Spec, now: Time) -> Credits {
+        let so_far = |leg: &Leg| {
+            Some(
+                leg.rate.over(
+                    now.saturating_sub(leg.started.filter(|_| leg.ended_at().is_none())?)
+                        .min(self.most_time(spec)),
+                ),
+            )
+        };
+        self.legs.iter().filter_map(|leg| leg.cost().or_else(|| so_far(leg))).sum()
     }
 
     pub fn started_at(&self) -> Option<Time> {
@@ -168,7 +217,9 @@ impl Try {
             _ => Some(Ending::Lost(format!("{site} did not start its share"))),
         };
         self.is_stopping |= failure.is_some();
-        self.cause = self.cause.take().or(failure);
+        // The other ranks may fail for want of an evicted one, before that has ended.
+        let preemption = failure.clone().filter(|failure| matches!(failure, Ending::Preempted(_)));
+        self.cause = preemption.or(self.cause.take()).or(failure);
         self.legs[index].state = state;
     }
 
@@ -190,7 +241,7 @@ impl Try {
         match (progress, &leg.state) {
             (_, State::Ended(..)) => return false,
             // The real ending corrects one that was given up, unless the task may have run again.
-            (Progress::Ended { ran, ago, mut endings }, State::Lost(_, why))
+            (Progress::Ended { ran, ago, mut endings, .. }, State::Lost(_, why))
                 if is_alone && spec.retries == 0 && !endings.is_empty() =>
             {
                 endings.resize(self.tasks.len(), Ending::Lost(why.clone()));
@@ -204,7 +255,7 @@ impl Try {
                 leg.state = State::Ended(since(ago), endings);
             }
             (_, State::Lost(..)) => return false,
-            (Progress::Ended { ran, ago, mut endings }, _) => {
+            (Progress::Ended { ran, ago, mut endings, .. }, _) => {
                 endings.truncate(self.tasks.len());
                 leg.started = (!endings.is_empty()).then(|| since(sane(ago) + sane(ran)));
                 self.end_leg(index, State::Ended(since(ago), endings));
@@ -221,9 +272,16 @@ impl Try {
                     !self.is_stopping && self.legs.iter().all(|leg| leg.state == State::Ready);
             }
             (Progress::Ready, _) => return false,
-            (Progress::Running { ago, early }, state) => {
+            (Progress::Running { ago, early, eviction }, state) => {
+                let preemption = eviction.filter(|ending| {
+                    matches!(ending, Ending::Preempted(_)) && leg.preemption.is_none()
+                });
                 let early = early.filter(|early| !self.is_closed && early.len() < self.tasks.len());
-                let is_news = *state != State::Running || early.is_some();
+                let is_news = *state != State::Running || early.is_some() || preemption.is_some();
+                if preemption.is_some() && !is_alone {
+                    (self.is_stopping, self.cause) = (true, preemption.clone());
+                }
+                leg.preemption = leg.preemption.take().or(preemption);
                 leg.started.get_or_insert(since(ago));
                 leg.state = State::Running;
                 if let Some(early) = early {
@@ -244,10 +302,18 @@ impl Try {
         let mut has_changed = false;
         for index in 0..self.legs.len() {
             let (leg, silence) = (&self.legs[index], turn.silence(&self.legs[index].site));
-            let is_given_up = is_late || (is_moot && silence > LOST_AFTER);
+            // An owner may switch the machine off while its last checkpoint is still on its way.
+            let preemption = leg.preemption.clone().filter(|_| self.tasks.len() == 1);
+            let is_given_up =
+                is_late || ((is_moot || preemption.is_some()) && silence > LOST_AFTER);
             if is_given_up && leg.ended_at().is_none() {
                 let why = format!("{} has not answered for {}", leg.site, format_duration(silence));
-                self.end_leg(index, State::Lost(turn.now, why));
+                self.end_leg(
+                    index,
+                    preemption.map_or(State::Lost(turn.now, why), |ending| {
+                        State::Ended(turn.now, vec![ending])
+                    }),
+                );
                 has_changed = true;
             }
         }
@@ -267,7 +333,15 @@ impl Try {
         for leg in self.legs.iter().filter(|leg| leg.ended_at().is_none()) {
             let (attempt, hold) = (attempt.clone(), leg.hold);
             let message = match leg.state {
-                _ if self.is_stopping => ToSite::Poll { attempt, hold, stop: true },
+                _ if self.is_stopping => ToSite::Poll {
+                    attempt,
+                    hold,
+                    stop: true,
+                    preemption: self
+                        .cause
+                        .clone()
+                        .filter(|cause| matches!(cause, Ending::Preempted(_))),
+                },
                 State::Granted => {
                     let tasks = spec.array.map(|_| self.tasks.clone());
                     ToSite::Grant { attempt, hold, launch: spec.launch.clone(), tasks }
@@ -278,7 +352,9 @@ impl Try {
                     });
                     ToSite::Go(attempt, hosts.clone())
                 }
-                _ if doubts || !self.is_closed => ToSite::Poll { attempt, hold, stop: false },
+                _ if doubts || !self.is_closed => {
+                    ToSite::Poll { attempt, hold, stop: false, preemption: None }
+                }
                 _ => continue,
             };
             is_unsettled = true;
@@ -292,8 +368,12 @@ impl Try {
 
     /// The legs that were given up, and the word that ends each.
     pub(super) fn lost(&self, attempt: &Attempt) -> impl Iterator<Item = (SiteName, ToSite)> {
-        let stop =
-            |leg: &Leg| ToSite::Poll { attempt: attempt.clone(), hold: leg.hold, stop: true };
+        let stop = |leg: &Leg| ToSite::Poll {
+            attempt: attempt.clone(),
+            hold: leg.hold,
+            stop: true,
+            preemption: None,
+        };
         self.legs.iter().filter(|leg| leg.is_lost()).map(move |leg| (leg.site.clone(), stop(leg)))
     }
 

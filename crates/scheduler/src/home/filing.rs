@@ -5,7 +5,7 @@ use crate::{
     links::SILENT,
     protocol::{Answer, Serial, Terms, Ticket, ToSite, sane},
 };
-use gridlore_model::{SiteName, job::Ask};
+use gridlore_model::{SiteName, job::Ask, money::Rate};
 use std::{sync::Arc, time::Duration};
 
 const ASK_AGAIN_AFTER_REFUSAL: Duration = Duration::from_secs(60);
@@ -20,12 +20,14 @@ pub enum Standing {
     Unknown,
     Queued { start: Option<Time>, is_ready: bool, ages_after: Option<Duration> },
     Refused(String),
+    TooDear,
 }
 
 #[derive(Clone, Copy)]
 pub struct Offer {
     pub hold: Serial,
     pub spare: u32,
+    pub rate: Rate,
     pub at: Time,
 }
 
@@ -34,6 +36,9 @@ pub struct Filing {
     pub ask: Arc<Ask>,
     pub standing: Standing,
     pub offer: Option<Offer>,
+    /// The last rate that the site has named, and the highest that it was told.
+    pub quote: Option<Rate>,
+    most: Rate,
     /// Answers to earlier revisions were about another ask.
     first: Serial,
     revision: Serial,
@@ -44,7 +49,7 @@ pub struct Filing {
 }
 
 impl Filing {
-    pub fn new(site: SiteName, ask: Arc<Ask>, turn: &mut Turn) -> Self {
+    pub fn new(site: SiteName, ask: Arc<Ask>, most: Rate, turn: &mut Turn) -> Self {
         let (revision, standing) = (turn.serial(), Standing::Unknown);
         let (offer, unanswered, sent_at) = Default::default();
         Self {
@@ -52,6 +57,8 @@ impl Filing {
             ask,
             standing,
             offer,
+            quote: None,
+            most,
             first: revision,
             revision,
             unanswered,
@@ -70,7 +77,26 @@ impl Filing {
     }
 
     pub fn is_refused(&self) -> bool {
-        matches!(self.standing, Standing::Refused(_))
+        matches!(self.standing, Standing::Refused(_) | Standing::TooDear)
+    }
+
+    /// Tells the site of a new highest rate, if that would change its answer.
+    pub fn pay_at_most(&mut self, most: Rate, turn: &mut Turn) {
+        let is_over =
+            self.offer.take_if(|offer| offer.rate > most).is_some() || self.quote > Some(most);
+        let is_due = match self.standing {
+            Standing::TooDear => !is_over && most > self.most,
+            Standing::Refused(_) => false,
+            // With much more to spend, dearer machines there may do.
+            _ => (is_over && most < self.most) || most.scaled(0.5) > self.most,
+        };
+        if is_due || self.is_refused() {
+            self.most = most;
+        }
+        if is_due {
+            self.standing = Standing::Unknown;
+            self.revise(turn);
+        }
     }
 
     /// Says whether the answer was about this ask.
@@ -78,12 +104,20 @@ impl Filing {
         let is_current = revision == self.revision;
         match answer {
             _ if revision < self.first => return false,
-            Answer::Offer { hold, spare } => self.offer = Some(Offer { hold, spare, at: now }),
+            // The site has dropped the ticket, and this is an earlier answer that was overtaken.
+            Answer::Queued { .. } if self.is_refused() && self.unanswered == 0 => {}
+            Answer::Offer { hold, spare, rate } => {
+                (self.offer, self.quote) = (Some(Offer { hold, spare, rate, at: now }), Some(rate))
+            }
             _ if !is_current => {}
             Answer::Refused(reason) => {
-                (self.standing, self.offer) = (Standing::Refused(reason), None)
+                (self.standing, self.offer, self.quote) = (Standing::Refused(reason), None, None)
             }
-            Answer::Queued { starts_in, ages_after } => {
+            Answer::TooDear(rate) => {
+                (self.standing, self.offer, self.quote) = (Standing::TooDear, None, Some(rate))
+            }
+            Answer::Queued { starts_in, ages_after, rate } => {
+                self.quote = Some(rate);
                 let (start, ages_after) =
                     (starts_in.map(|wait| now + sane(wait)), ages_after.map(sane));
                 let is_ready = starts_in == Some(Duration::ZERO);
@@ -114,10 +148,13 @@ impl Filing {
                 }
         };
         if std::mem::take(&mut self.is_due) || next(self) <= turn.now {
+            if self.is_refused() && self.unanswered == 0 {
+                self.revision = turn.serial();
+            }
             // A site that is silent is being pinged, and is sent the ticket when it answers.
             if turn.silence(&self.site) <= SILENT {
                 let (revision, ask) = (self.revision, self.ask.clone());
-                let ticket = Ticket { id, revision, ask, weight, is_aged, terms };
+                let ticket = Ticket { id, revision, ask, weight, is_aged, terms, most: self.most };
                 turn.send(&self.site, ToSite::Ticket(ticket));
             }
             (self.unanswered, self.sent_at) = (self.unanswered + 1, turn.now);

@@ -2,10 +2,11 @@
 //!
 //! The journal has the submission and each attempt. All else here follows from those.
 
-use super::attempt::Try;
+use super::{attempt::Try, utility::Wishes};
 use crate::{Time, Unit};
 use gridlore_model::{
     job::{Ask, Ending, Launch},
+    money::{Credits, Rate},
     request::Bounds,
 };
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,9 @@ pub struct Spec {
     pub retries: u32,
     /// Whether it must not start again after a site has taken its machine back.
     pub no_restart: bool,
+    pub wishes: Wishes,
+    /// The lowest rate at which it could run anywhere when it was submitted.
+    pub least_rate: Rate,
     /// How long after its submission it may start.
     pub begin: Duration,
     /// Whether it may be divided between sites at will.
@@ -51,6 +55,8 @@ impl Spec {
             throttle,
             retries,
             no_restart: false,
+            wishes: Wishes::default(),
+            least_rate: Rate::ZERO,
             begin,
             span,
             bounds,
@@ -75,6 +81,8 @@ pub struct Submission {
     pub spec: Arc<Spec>,
     pub at: Time,
     pub cancelled: Option<Time>,
+    /// Whether it was cancelled because its budget is used up.
+    pub is_broke: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -190,12 +198,16 @@ pub struct Job {
     pub open: u32,
     /// When the last of the others ended.
     last_end: Time,
+    /// What its attempts have cost, or may yet.
+    pub(super) committed: Credits,
 }
 
 impl Job {
     pub(super) fn new(submission: Submission, tries: Vec<Try>) -> Self {
         let (open, last_end) = (tries.len() as u32, submission.at);
-        let mut this = Self { submission, tries, tasks: Tasks::default(), open, last_end };
+        let committed = tries.iter().map(|tried| tried.commitment(&submission.spec)).sum();
+        let mut this =
+            Self { committed, submission, tries, tasks: Tasks::default(), open, last_end };
         this.tasks.add(0..this.spec().array.unwrap_or(1));
         for index in 0..this.tries.len() {
             this.tasks.remove(&this.tries[index].tasks);
@@ -218,10 +230,23 @@ impl Job {
         self.tasks.waiting > 0 && self.submission.cancelled.is_none()
     }
 
-    /// How many more tasks could be granted now.
-    pub(super) fn wanted(&self) -> u32 {
+    /// What its budget has left to commit.
+    pub(super) fn funds(&self) -> Credits {
+        self.spec().wishes.budget.map_or(Credits::UNLIMITED, |budget| budget - self.committed)
+    }
+
+    /// How many tasks that pays for at this rate.
+    pub(super) fn affordable(&self, rate: Rate) -> u32 {
+        let Some(_) = self.spec().wishes.budget.filter(|_| rate > Rate::ZERO) else {
+            return u32::MAX;
+        };
+        (self.funds().spread_over(self.spec().ask.limit).0 / rate.0).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// How many more tasks could be granted now, at no less than this rate.
+    pub(super) fn wanted(&self, least: Rate) -> u32 {
         let room = self.spec().throttle.map_or(u32::MAX, |most| most.saturating_sub(self.open));
-        if self.is_waiting() { self.tasks.waiting.min(room) } else { 0 }
+        if self.is_waiting() { self.tasks.waiting.min(room).min(self.affordable(least)) } else { 0 }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -233,6 +258,13 @@ impl Job {
         let (Tasks { waiting, failed, first_failure, .. }, at) = (&self.tasks, self.last_end);
         let is_cut_short = *waiting > 0 || (*failed > 0 && self.spec().array.is_some());
         self.has_ended().then(|| match (self.submission.cancelled, first_failure) {
+            (Some(cancelled), _) if self.submission.is_broke => (
+                at.max(cancelled),
+                Ending::Evicted(format!(
+                    "its budget has {} credits left, too few for another run to its time limit",
+                    self.funds()
+                )),
+            ),
             (Some(cancelled), _) if is_cut_short => (at.max(cancelled), Ending::Cancelled),
             (_, Some((_, ending))) => (at, ending.clone()),
             (_, None) => (at, Ending::SUCCESS),

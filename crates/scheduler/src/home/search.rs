@@ -1,6 +1,6 @@
 //! What a job with waiting tasks needs besides its records. A restart rebuilds it.
 
-use super::{job::Spec, span::Spanning, whole::Whole};
+use super::{job::Spec, record::Records, span::Spanning, whole::Whole};
 use crate::{
     TicketId, Time, Turn,
     protocol::{Answer, Serial, ToSite},
@@ -8,6 +8,7 @@ use crate::{
 use gridlore_model::{
     SiteName,
     job::{Ask, JobId},
+    money::{Credits, Rate},
 };
 use std::sync::Arc;
 
@@ -28,11 +29,22 @@ pub struct Candidate {
     /// About how many bytes of the job's inputs it lacks.
     pub lacks: u64,
     pub is_paused: bool,
+    /// The lowest that its published prices allow, for the whole job.
+    pub rate: Rate,
 }
 
 impl Candidate {
     pub fn new(site: SiteName, units: u32, cores: u64) -> Self {
-        Self { site, tier: 0, units, cores, ask: None, lacks: 0, is_paused: false }
+        Self {
+            site,
+            tier: 0,
+            units,
+            cores,
+            ask: None,
+            lacks: 0,
+            is_paused: false,
+            rate: Rate::ZERO,
+        }
     }
 
     /// Lower is better.
@@ -62,9 +74,45 @@ pub struct Search {
     pub since: Time,
     /// The site where it last failed.
     pub avoid: Option<SiteName>,
+    pub submitted: Time,
+    /// The highest of its candidates' rates, and the lowest that the job could get.
+    pub dearest: Rate,
+    pub least_rate: Rate,
+    /// These three are brought up to date before each use: how many tasks no longer wait, what its budget has left, and its user's experience.
+    pub granted: u32,
+    pub funds: Credits,
+    pub records: Records,
 }
 
 impl Search {
+    pub fn new(id: JobId, spec: Arc<Spec>, submitted: Time, since: Time, run_time: f64) -> Self {
+        let (candidates, weight, avoid, dearest, granted, records) = Default::default();
+        let (least_rate, funds) =
+            (spec.least_rate, spec.wishes.budget.unwrap_or(Credits::UNLIMITED));
+        Self {
+            id,
+            spec,
+            candidates,
+            weight,
+            run_time,
+            since,
+            avoid,
+            submitted,
+            dearest,
+            least_rate,
+            granted,
+            funds,
+            records,
+        }
+    }
+
+    pub fn set_candidates(&mut self, candidates: Arc<Candidates>) {
+        self.dearest = candidates.sites.iter().map(|site| site.rate).max().unwrap_or_default();
+        self.candidates = candidates;
+        self.least_rate =
+            self.whole_sites().map(|site| site.rate).fold(self.spec.least_rate, Rate::min);
+    }
+
     pub fn ticket(&self, is_share: bool) -> TicketId {
         TicketId { job: self.id.clone(), is_share }
     }
@@ -107,7 +155,7 @@ impl Seeker {
 
     pub fn set_candidates(&mut self, candidates: Arc<Candidates>, turn: &mut Turn) {
         let Self { search, whole, .. } = self;
-        search.candidates = candidates;
+        search.set_candidates(candidates);
         // A site that is off offer for a moment keeps the ticket, and with it the job's place.
         let is_kept = |filing: &super::filing::Filing| {
             let listed =
@@ -139,6 +187,15 @@ impl Seeker {
         let filings = self.whole.filings.iter_mut().chain(&mut self.spanning.filings);
         let lost = filings.filter(|filing| filing.site == *site && (all || !filing.is_confirmed()));
         lost.map(|filing| filing.revise(turn)).count() > 0
+    }
+
+    pub fn ask_again(&mut self, site: &SiteName, turn: &mut Turn) {
+        let refused = self
+            .whole
+            .filings
+            .iter_mut()
+            .filter(|filing| filing.site == *site && filing.is_refused());
+        refused.for_each(|filing| filing.revise(turn));
     }
 
     pub fn sites(&self) -> impl Iterator<Item = &SiteName> {

@@ -7,14 +7,15 @@
 
 use super::{
     Layout, Search,
+    attempt::Held,
     filing::{Filing, Standing},
     inquiry::Inquiry,
 };
 use crate::{
     Time, Turn, Unit,
-    protocol::{HOLD, Serial, Terms},
+    protocol::{HOLD, Terms},
 };
-use gridlore_model::{SiteName, job::Ask};
+use gridlore_model::{SiteName, job::Ask, money::Rate};
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 pub const MAX_SPANNED_SITES: usize = 64;
@@ -45,6 +46,8 @@ pub struct Spanning {
     plan_at: Option<Time>,
     planned: Time,
     retold: Time,
+    /// The dearest site of each plan that was over budget. They are left out until no plan can be made.
+    pub too_dear: Vec<SiteName>,
 }
 
 /// The ask for so many units of a job that spans.
@@ -115,31 +118,44 @@ impl Spanning {
     }
 
     /// The holds to grant, once every site has made an offer.
-    pub fn choose(&mut self, now: Time) -> Option<Vec<(SiteName, Serial)>> {
+    pub fn choose(&mut self, search: &Search, now: Time) -> Option<Vec<Held>> {
         let hold = |filing: &Filing| {
             let offer = filing.offer.filter(|offer| now < offer.at + HOLD)?;
-            Some((filing.site.clone(), offer.hold))
+            Some((filing.site.clone(), offer.hold, offer.rate))
         };
         let holds: Vec<_> = self.filings.iter().map(hold).collect::<Option<_>>()?;
-        (!holds.is_empty()).then(|| {
-            *self = Self { plan_at: Some(now + HEAD_START), ..Self::default() };
-            holds
-        })
+        let rate: Rate = holds.iter().map(|(.., rate)| *rate).sum();
+        (!holds.is_empty() && rate <= search.funds.spread_over(self.filings[0].ask.limit)).then(
+            || {
+                *self = Self { plan_at: Some(now + HEAD_START), ..Self::default() };
+                holds
+            },
+        )
     }
 
     fn inquire(&mut self, search: &Search, weight: u64, turn: &mut Turn) {
         let (unit, units) = (share(search, 1), search.spec.units());
         self.inquiry = Some(match search.spec.span {
             Some(span) => {
-                let mut sites: Vec<_> = search.candidates.sites.iter().collect();
+                let mut sites: Vec<_> = search
+                    .candidates
+                    .sites
+                    .iter()
+                    .filter(|site| !self.too_dear.contains(&site.site))
+                    .collect();
                 sites.sort_by_key(|candidate| Reverse(candidate.units));
                 let asks =
                     sites.iter().take(MAX_SPANNED_SITES).map(|candidate| (&candidate.site, &unit));
                 Inquiry::send(&search.id, asks, (weight, span.unit, units), turn)
             }
             None => {
-                let asks =
-                    search.candidates.layouts.iter().flatten().map(|(site, ask)| (site, ask));
+                let asks = search
+                    .candidates
+                    .layouts
+                    .iter()
+                    .filter(|layout| layout.iter().all(|(site, _)| !self.too_dear.contains(site)))
+                    .flatten()
+                    .map(|(site, ask)| (site, ask));
                 Inquiry::send(&search.id, asks, (weight, Unit::Machines, units), turn)
             }
         });
@@ -169,7 +185,9 @@ impl Spanning {
         if is_whole {
             self.filings = shares
                 .into_iter()
-                .map(|(site, (_, ask))| Filing::new(site.clone(), ask.clone(), turn))
+                .map(|(site, (_, ask))| {
+                    Filing::new(site.clone(), ask.clone(), Rate::UNLIMITED, turn)
+                })
                 .collect();
             (self.stamp, self.start, self.is_firm) = (stamp, Some(Time::ZERO), true);
         }
@@ -189,13 +207,19 @@ impl Spanning {
             layout.len() > 1
                 && (search.must_span() || (wait.is_zero() && Self::pays(search, inquiry)))
         };
+        if found.is_none() {
+            self.too_dear.clear();
+        }
         let Some((wait, layout)) = found.filter(is_wanted) else { return };
         let filed = self.filings.iter().map(|filing| (&filing.site, &filing.ask));
         if !is_aged && filed.eq(layout.iter().map(|(site, ask)| (site, ask))) {
             return;
         }
         self.withdraw(search, turn);
-        self.filings = layout.into_iter().map(|(site, ask)| Filing::new(site, ask, turn)).collect();
+        self.filings = layout
+            .into_iter()
+            .map(|(site, ask)| Filing::new(site, ask, Rate::UNLIMITED, turn))
+            .collect();
         // As at a bakery: it comes after all that any of its sites has seen.
         let stamps = inquiry.answers().map(|(_, outlook)| outlook.stamp);
         self.stamp = stamps.max().unwrap_or(0).saturating_add(1);
@@ -217,8 +241,24 @@ impl Spanning {
 
     /// Tells the sites of a new common time, or returns when it may.
     fn agree(&mut self, search: &Search, turn: &mut Turn) -> Option<Time> {
-        let is_gone =
-            |filing: &Filing| filing.is_refused() || turn.silence(&filing.site) >= PATIENCE;
+        // The budget is for all shares together, so it is judged here.
+        let rates = self.filings.iter().filter_map(|filing| filing.quote);
+        let is_too_dear = rates.sum::<Rate>() > search.funds.spread_over(self.filings[0].ask.limit);
+        if is_too_dear {
+            self.too_dear.extend(
+                self.filings
+                    .iter()
+                    .max_by_key(|filing| {
+                        filing.quote.map(|rate| {
+                            rate.0 / u64::from(search.spec.units_of(&filing.ask)).max(1)
+                        })
+                    })
+                    .map(|filing| filing.site.clone()),
+            );
+        }
+        let is_gone = |filing: &Filing| {
+            is_too_dear || filing.is_refused() || turn.silence(&filing.site) >= PATIENCE
+        };
         let common = self.common_start();
         let has_missed = common.is_some_and(|start| start != Some(Time::ZERO))
             || self.planned + HOLD <= turn.now;
@@ -262,7 +302,11 @@ impl Spanning {
             .span
             .is_some_and(|_| search.spec.units() > 1 && search.candidates.sites.len() > 1);
         let is_idle = !can_span && search.candidates.layouts.is_empty() && !self.is_firm;
-        if is_idle || (has_reservation && search.since + WITHOUT_PLAN < now) {
+        // A job that holds out for a low price does not spread to dearer sites by choice.
+        if is_idle
+            || (!must_span && search.strategy(now).thrift.is_some())
+            || (has_reservation && search.since + WITHOUT_PLAN < now)
+        {
             self.withdraw(search, turn);
             return None;
         }

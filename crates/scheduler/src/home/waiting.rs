@@ -14,6 +14,8 @@ use gridlore_model::{SiteName, text::some_of, units::format_duration};
 pub struct Waiting {
     pub expected_start: Option<Time>,
     pub reason: Option<String>,
+    /// Why it does not go where it could start sooner.
+    pub aside: Option<String>,
     /// The tickets that sites could say more about.
     pub tickets: Vec<(SiteName, TicketId)>,
 }
@@ -37,6 +39,11 @@ impl Home {
             ));
         } else if is_cancelled {
             return because("it is being cancelled".into());
+        } else if let Some(ending) = legs.clone().find_map(|leg| leg.preemption.as_ref()) {
+            return because(format!(
+                "{}, and it is being stopped",
+                ending.reason().unwrap_or_default()
+            ));
         } else if tries.clone().any(|tried| tried.is_stopping) {
             return because("a part of it has failed, and the rest is being stopped".into());
         } else if legs.clone().any(|leg| leg.started.is_some()) {
@@ -56,6 +63,9 @@ impl Home {
         let sites = || filings.iter().filter(is_asked).map(|filing| &filing.site);
         let setback = |filing: &Filing| match &filing.standing {
             Standing::Refused(reason) => format!("{} refused: {reason}", filing.site),
+            Standing::TooDear => {
+                format!("{} asks {} credits an hour", filing.site, filing.quote.unwrap_or_default())
+            }
             _ => format!("{} is unreachable", filing.site),
         };
         let start = |filing: &Filing| match filing.standing {
@@ -67,7 +77,47 @@ impl Home {
         } else {
             filings.iter().filter(is_asked).filter_map(start).min()
         };
+        let search = &seeker.search;
+        let dear = filings.iter().filter(|filing| filing.standing == Standing::TooDear);
+        let (over, dearer): (Vec<&Filing>, Vec<&Filing>) =
+            dear.partition(|filing| filing.quote > Some(search.most()));
+        let avoided: Vec<_> = search
+            .whole_sites()
+            .map(|site| &site.site)
+            .filter(|site| search.avoids(site, now))
+            .collect();
+        let paused: Vec<_> = search
+            .candidates
+            .sites
+            .iter()
+            .filter(|site| site.is_paused)
+            .map(|site| &site.site)
+            .collect();
+        let named = |filings: &[&Filing]| some_of(filings.iter().map(|filing| &filing.site), 3);
+        let asides = [
+            (!over.is_empty()).then(|| {
+                format!(
+                    "its budget allows {} credits an hour, too little for {}",
+                    search.most(),
+                    named(&over)
+                )
+            }),
+            (!seeker.spanning.too_dear.is_empty()).then(|| {
+                format!("with {} it would be over budget", some_of(&seeker.spanning.too_dear, 3))
+            }),
+            (!dearer.is_empty())
+                .then(|| format!("it holds out for a lower price than that of {}", named(&dearer))),
+            (filings.is_empty() && !paused.is_empty())
+                .then(|| format!("no guest starts at {}", some_of(&paused, 3))),
+            (!avoided.is_empty()).then(|| {
+                format!(
+                    "{} is avoided for now, because your last jobs there failed",
+                    some_of(avoided, 3)
+                )
+            }),
+        ];
         Waiting {
+            aside: asides.into_iter().flatten().reduce(|all, more| format!("{all}; {more}")),
             expected_start: start.map(|start| start.max(now)),
             reason: Some(match sites().next() {
                 _ if filings.is_empty() => {

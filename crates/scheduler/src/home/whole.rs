@@ -2,16 +2,12 @@
 
 use super::{
     Candidate, Search,
+    attempt::Held,
     filing::{Filing, Offer, Standing},
     inquiry::Inquiry,
 };
-use crate::{
-    Time, Turn, Unit,
-    links::SILENT,
-    protocol::{Serial, Terms},
-    provider::MAX_OFFERS,
-};
-use gridlore_model::{SiteName, text::stable_hash};
+use crate::{Time, Turn, Unit, links::SILENT, protocol::Terms, provider::MAX_OFFERS};
+use gridlore_model::{SiteName, money::Rate, text::stable_hash};
 use std::time::Duration;
 
 /// How many tickets a job has, and how long it waits before it has the next number. The first wait
@@ -40,6 +36,10 @@ pub struct Whole {
     inquire_at: Time,
     /// How many offers an array has asked each site for.
     copies: u32,
+    /// What its tickets' weight was last multiplied by.
+    weight: Option<f64>,
+    /// Until when it waits for the first quotes.
+    quotes_due: Option<Time>,
 }
 
 impl Whole {
@@ -63,7 +63,21 @@ impl Whole {
         self.firm.is_some() || self.filings.iter().any(has_firm_place)
     }
 
-    /// Adds tickets: at the best-fitting sites, and among those at home and at others drawn by size.
+    /// The highest rate that it pays now. A job that holds out for a low price first asks for nothing but quotes.
+    pub fn most(&self, search: &Search, turn: &Turn) -> Rate {
+        let Some(tolerance) = search.strategy(turn.now).thrift else { return search.most() };
+        let is_asking = self.quotes_due.is_none_or(|due| {
+            turn.now < due && self.unanswered().any(|filing| filing.quote.is_none())
+        });
+        let heard =
+            self.filings.iter().filter(|filing| !is_asking && turn.silence(&filing.site) <= SILENT);
+        heard
+            .filter_map(|filing| filing.quote)
+            .min()
+            .map_or(Rate::ZERO, |lowest| lowest.scaled(tolerance).min(search.most()))
+    }
+
+    /// Adds tickets: at the sites that should be of most use, and among those at home and at others drawn by size.
     fn widen(&mut self, search: &Search, turn: &mut Turn) {
         let is_open =
             |filing: &&Filing| !filing.is_refused() && turn.silence(&filing.site) <= SILENT;
@@ -71,7 +85,10 @@ impl Whole {
         if room == 0 || self.filings.len() >= 2 * MAX_TICKETS {
             return;
         }
-        let is_new = |site: &&Candidate| self.filings.iter().all(|filing| filing.site != site.site);
+        let is_new = |site: &&Candidate| {
+            self.filings.iter().all(|filing| filing.site != site.site)
+                && !search.avoids(&site.site, turn.now)
+        };
         let mut new: Vec<&Candidate> = search.whole_sites().filter(is_new).collect();
         if new.len() > room {
             let seed =
@@ -82,15 +99,18 @@ impl Whole {
                 let is_silent = turn.silence(&candidate.site) >= SILENT;
                 (
                     is_silent,
+                    candidate.is_paused,
+                    search.promise(candidate),
                     candidate.rank(),
                     candidate.site != search.id.home,
                     draw.abs().to_bits(),
                 )
             });
         }
+        let most = self.most(search, turn);
         for candidate in new.into_iter().take(room) {
             let ask = candidate.ask.as_ref().unwrap_or(&search.spec.ask).clone();
-            self.filings.push(Filing::new(candidate.site.clone(), ask, turn));
+            self.filings.push(Filing::new(candidate.site.clone(), ask, most, turn));
         }
     }
 
@@ -100,28 +120,25 @@ impl Whole {
     }
 
     /// The offer to grant, or until when to wait for a better one.
-    pub fn choose(
-        &self,
-        search: &Search,
-        turn: &mut Turn,
-    ) -> Option<Result<(SiteName, Serial), Time>> {
+    pub fn choose(&self, search: &Search, turn: &mut Turn) -> Option<Result<Held, Time>> {
+        let (now, most) = (turn.now, self.most(search, turn));
         let offers = self.filings.iter().filter_map(|filing| Some((&filing.site, filing.offer?)));
-        let rank = |site: &SiteName, spare: u32| {
-            let tier = search.candidates.sites.iter().find(|candidate| candidate.site == *site);
-            let has_failed = search.avoid.as_ref() == Some(site);
-            (has_failed, tier.map(Candidate::rank), spare, *site != search.id.home)
-        };
-        let (site, Offer { hold, spare, .. }) =
-            offers.clone().min_by_key(|(site, offer)| rank(site, offer.spare))?;
+        let offers = offers.filter(|(site, offer)| offer.rate <= most && !search.avoids(site, now));
+        let ranked = offers.clone().map(|(site, offer)| {
+            (search.rank(site, Some(offer.rate), offer.spare, now), site, offer)
+        });
+        let (best, site, Offer { hold, rate, .. }) = ranked.min_by_key(|(rank, ..)| *rank)?;
         let until = offers.map(|(_, offer)| offer.at).min()? + COMPARE;
-        for filing in self.unanswered().filter(|filing| rank(&filing.site, 0) < rank(site, spare)) {
+        for filing in
+            self.unanswered().filter(|filing| search.rank(&filing.site, None, 0, now) < best)
+        {
             if until <= turn.now {
                 turn.links.suspect(turn.now, &filing.site);
             } else if turn.silence(&filing.site) < SILENT {
                 return Some(Err(until));
             }
         }
-        Some(Ok((site.clone(), hold)))
+        Some(Ok((site.clone(), hold, rate)))
     }
 
     /// Once the job has aged, asks for a firm reservation where that would be soonest.
@@ -165,6 +182,17 @@ impl Whole {
     /// Files and renews what is due for `waiting` tasks, and returns when more will be.
     pub fn advance(&mut self, search: &Search, waiting: u32, turn: &mut Turn) -> Option<Time> {
         let (now, last) = (turn.now, WAVES.len() - 1);
+        if !search.records.is_clean() {
+            self.withdraw(search, |filing| !search.avoids(&filing.site, now), turn);
+        }
+        let (strategy, most) = (search.strategy(now), self.most(search, turn));
+        self.filings.iter_mut().for_each(|filing| filing.pay_at_most(most, turn));
+        if self.weight.replace(strategy.weight).is_some_and(|old| old != strategy.weight) {
+            self.filings
+                .iter_mut()
+                .filter(|filing| !filing.is_refused())
+                .for_each(|filing| filing.revise(turn));
+        }
         let is_queued = !self.filings.is_empty() && self.unanswered().next().is_none();
         let is_offered = self.filings.iter().any(|filing| filing.offer.is_some());
         if self.filings.is_empty() {
@@ -175,9 +203,15 @@ impl Whole {
         } else if self.widen_at.is_some_and(|due| due <= now) || (self.wave == 0 && is_queued) {
             (self.wave, self.widen_at) = (last.min(self.wave + usize::from(!is_offered)), None);
         }
+        self.wave =
+            self.wave.max(if strategy.is_urgent { last } else { strategy.thrift.is_some().into() });
         if !is_offered {
             self.widen(search, turn);
         }
+        let quotes_due = strategy
+            .thrift
+            .filter(|_| !self.filings.is_empty())
+            .map(|_| *self.quotes_due.get_or_insert(now + COMPARE * 4));
         if self.wave == last || search.whole_sites().count() <= self.filings.len() {
             self.widen_at = None;
         } else if self.widen_at.is_none() {
@@ -192,8 +226,22 @@ impl Whole {
         let terms = search.spec.array.map_or(Terms::Once, |_| Terms::Standing(self.copies));
         let renewals = self.filings.iter_mut().map(|filing| {
             let is_aged = self.firm.as_ref() == Some(&filing.site);
-            filing.send(search.ticket(false), (search.weight, is_aged, terms), turn)
+            filing.send(
+                search.ticket(false),
+                (
+                    if strategy.weight == 1.0 {
+                        search.weight
+                    } else {
+                        (search.weight as f64 * strategy.weight) as u64
+                    },
+                    is_aged,
+                    terms,
+                ),
+                turn,
+            )
         });
-        renewals.chain(ages).chain(self.widen_at).min()
+        let changes =
+            [strategy.until, quotes_due.filter(|due| now < *due), search.records.next_pardon(now)];
+        renewals.chain(ages).chain(self.widen_at).chain(changes.into_iter().flatten()).min()
     }
 }

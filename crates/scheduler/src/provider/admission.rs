@@ -1,13 +1,17 @@
 //! Which tickets a site takes.
 
-use super::machines::{Kind, Machines, least};
+use super::{
+    machines::{Kind, Machines, least},
+    pricing::Quote,
+};
 use crate::{
-    Note, Turn,
+    Note, Time, Turn,
     protocol::{Answer, Message, Ticket, ToHome, ToSite},
 };
 use gridlore_model::{
     SiteName, codec,
     job::{MAX_MACHINES, MAX_TIME_LIMIT},
+    money::Credits,
     policy::Guests,
 };
 use std::collections::BTreeMap;
@@ -36,11 +40,35 @@ pub fn turn_away(from: &SiteName, message: Message, turn: &mut Turn) {
     }
 }
 
+pub struct Admitted {
+    pub wants: Vec<(Kind, u32)>,
+    pub bytes: usize,
+    pub quote: Quote,
+}
+
+impl Machines {
+    /// Whether so much credit covers a ticket's whole time limit.
+    pub fn is_covered(
+        &mut self,
+        site: &SiteName,
+        ticket: &Ticket,
+        credit: Credits,
+        now: Time,
+    ) -> bool {
+        let wants = (credit < Credits::UNLIMITED && ticket.ask.machines() <= MAX_MACHINES)
+            .then(|| self.wants(site, &ticket.ask))
+            .flatten();
+        wants.is_none_or(|wants| {
+            self.quote(&wants, self.level.at(now)).rate.over(ticket.ask.limit) <= credit
+        })
+    }
+}
+
 /// About how much memory each home's tickets take.
 #[derive(Default)]
-pub struct Budget(BTreeMap<SiteName, usize>);
+pub struct Intake(BTreeMap<SiteName, usize>);
 
-impl Budget {
+impl Intake {
     pub fn homes(&self) -> impl Iterator<Item = &SiteName> {
         self.0.iter().filter(|(_, bytes)| **bytes > 0).map(|(home, _)| home)
     }
@@ -53,14 +81,16 @@ impl Budget {
         self.0.get_mut(&ticket.id.job.home).into_iter().for_each(|used| *used -= bytes);
     }
 
-    /// What a ticket wants of the machines, and the memory that it takes. It refuses what the site cannot take.
+    /// What a ticket wants of the machines, the memory that it takes, and its quote, which is at no higher
+    /// a level than it was `promised`. It refuses what the site cannot take.
     pub fn admit(
         &self,
         site: &SiteName,
         ticket: &Ticket,
+        promised: Option<f64>,
         machines: &mut Machines,
         turn: &mut Turn,
-    ) -> Option<(Vec<(Kind, u32)>, usize)> {
+    ) -> Option<Admitted> {
         let (ask, home) = (&ticket.ask, &ticket.id.job.home);
         let bytes = 768 + 8 * codec::encode(0, ask).len();
         let mut judge = || {
@@ -84,9 +114,16 @@ impl Budget {
                 (least, _) if ask.user.site != *site && !machines.is_within_share(least, true) => {
                     Err("it is more than guests may have there".into())
                 }
-                _ => Ok((wants, bytes)),
+                _ => Ok(wants),
             }
         };
-        judge().map_err(|reason: String| refuse(ticket, reason, turn)).ok()
+        let wants = judge().map_err(|reason: String| refuse(ticket, reason, turn)).ok()?;
+        let quote =
+            machines.quote(&wants, machines.level.at(turn.now).min(promised.unwrap_or(f64::MAX)));
+        if quote.rate > ticket.most {
+            reply(ticket, Answer::TooDear(quote.rate), turn);
+            return None;
+        }
+        Some(Admitted { wants: machines.narrowed(wants, quote, ticket.most), bytes, quote })
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     links::SILENT,
     protocol::{Answer, HOLD, Serial, Terms},
 };
-use gridlore_model::{SiteName, job::JobId};
+use gridlore_model::{SiteName, job::JobId, money::Rate};
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Range,
@@ -42,6 +42,7 @@ pub struct Hold {
     pub rooms: Rooms,
     pub booked_until: Time,
     spare: u32,
+    pub rate: Rate,
     pub is_guest: bool,
     pub since: Time,
     lapses: Option<Time>,
@@ -73,7 +74,8 @@ fn sort(order: Order) -> usize {
 
 impl Planner {
     pub fn offer(&self, waiter: &Waiter, hold: Serial, turn: &mut Turn) {
-        waiter.answer(Answer::Offer { hold, spare: self.holds[&hold].spare }, turn);
+        let Hold { spare, rate, .. } = self.holds[&hold];
+        waiter.answer(Answer::Offer { hold, spare, rate }, turn);
     }
 
     pub fn take_hold(&mut self, job: &JobId, id: Serial) -> Option<Hold> {
@@ -276,8 +278,9 @@ impl<'a, 'b> Pass<'a, 'b> {
         self.machines.take(now, booked_until, &rooms, is_guest);
         let idle = rooms.iter().map(|(index, _)| self.machines.all[*index].free_now().cores);
         let (ticket, spare) = (waiter.ticket.id.clone(), idle.fold(0, u32::saturating_add));
+        let rate = self.machines.rate(&rooms, waiter.quote, now);
         let mut hold =
-            Hold { ticket, rooms, booked_until, spare, is_guest, since: now, lapses: None };
+            Hold { ticket, rooms, booked_until, spare, rate, is_guest, since: now, lapses: None };
         self.planner.lapses.set(&id, &mut hold.lapses, Some(lapses));
         self.planner.holds.insert(id, hold);
         waiter.holds.push(id);
@@ -401,6 +404,7 @@ impl<'a, 'b> Pass<'a, 'b> {
         let answer = Answer::Queued {
             starts_in: start.map(|start| start.saturating_sub(self.turn.now)),
             ages_after: (!order.is_firm()).then_some(ages_after),
+            rate: waiter.quote.rate,
         };
         waiter.answer(answer, self.turn);
     }

@@ -6,8 +6,9 @@
 
 use super::{
     Forecast,
-    admission::{Budget, refuse, reply},
+    admission::{Admitted, Intake, refuse, reply},
     machines::{Kind, Machines, each},
+    pricing::Quote,
     queue::{Filed, Order},
     runs::Granted,
 };
@@ -19,6 +20,7 @@ use crate::{
 use gridlore_model::{
     SiteName,
     job::{Ask, JobId, MAX_TIME_LIMIT},
+    money::Rate,
 };
 use smol_str::SmolStr;
 use std::{
@@ -69,11 +71,14 @@ struct Pilot {
     ready: Option<(Arc<[Placement]>, Time)>,
     /// Unlike its own name, which outlives a restart, each hold's is used once.
     hold: Option<(Serial, Time)>,
+    /// That of its hold.
+    rate: Rate,
 }
 
 struct Entry {
     ticket: Ticket,
     wants: Vec<(Kind, u32)>,
+    quote: Quote,
     from: Option<Time>,
     pilots: Vec<Serial>,
     /// What its home was last told of its start.
@@ -87,7 +92,7 @@ pub struct Delegated {
     entries: BTreeMap<Order, Entry>,
     places: HashMap<TicketId, Order>,
     pilots: BTreeMap<Serial, (Order, Pilot)>,
-    pub budget: Budget,
+    pub intake: Intake,
     pub stamp: u64,
     arrivals: Vec<Order>,
     sweep_at: Time,
@@ -98,6 +103,7 @@ impl Entry {
         turn.save(Record::Ticket(Filed {
             ticket: self.ticket.clone(),
             order,
+            level: self.quote.level,
             pilots: self.pilots.clone(),
         }));
     }
@@ -109,8 +115,8 @@ impl Entry {
 
 impl Delegated {
     pub fn new(site: SiteName) -> Self {
-        let (entries, places, pilots, budget, stamp, arrivals, sweep_at) = Default::default();
-        Self { site, entries, places, pilots, budget, stamp, arrivals, sweep_at }
+        let (entries, places, pilots, intake, stamp, arrivals, sweep_at) = Default::default();
+        Self { site, entries, places, pilots, intake, stamp, arrivals, sweep_at }
     }
 
     pub fn len(&self) -> usize {
@@ -125,14 +131,16 @@ impl Delegated {
 
     fn insert(
         &mut self,
-        Filed { ticket, order, pilots }: Filed,
+        Filed { ticket, order, level, pilots }: Filed,
         machines: &mut Machines,
         turn: &mut Turn,
     ) {
-        let Some((wants, bytes)) = self.budget.admit(&self.site, &ticket, machines, turn) else {
+        let Some(Admitted { wants, bytes, quote }) =
+            self.intake.admit(&self.site, &ticket, Some(level), machines, turn)
+        else {
             return turn.forget(Key::Ticket(ticket.id));
         };
-        self.budget.add(&ticket, bytes);
+        self.intake.add(&ticket, bytes);
         self.places.insert(ticket.id.clone(), order);
         self.pilots.extend(pilots.iter().map(|pilot| (*pilot, (order, Pilot::default()))));
         self.stamp = self.stamp.max(order.stamp());
@@ -140,14 +148,16 @@ impl Delegated {
             (!ticket.id.is_share).then_some(Time::ZERO),
             turn.now + ticket.terms.renewal() * LEASE_RENEWALS,
         );
-        self.entries
-            .insert(order, Entry { ticket, wants, from, pilots, told: None, bytes, expires });
+        self.entries.insert(
+            order,
+            Entry { ticket, wants, quote, from, pilots, told: None, bytes, expires },
+        );
     }
 
     fn remove(&mut self, order: Order, turn: &mut Turn) {
         let Some(entry) = self.entries.remove(&order) else { return };
         self.places.remove(&entry.ticket.id);
-        self.budget.remove(&entry.ticket, entry.bytes);
+        self.intake.remove(&entry.ticket, entry.bytes);
         entry.pilots.iter().for_each(|pilot| _ = self.pilots.remove(pilot));
         turn.forget(Key::Ticket(entry.ticket.id));
     }
@@ -155,8 +165,8 @@ impl Delegated {
     pub fn refile(&mut self, restored: Vec<Filed>, machines: &mut Machines, turn: &mut Turn) {
         let old =
             std::mem::replace(self, Self { stamp: self.stamp, ..Self::new(self.site.clone()) });
-        for (order, Entry { ticket, pilots, from, .. }) in old.entries {
-            self.insert(Filed { ticket, order, pilots }, machines, turn);
+        for (order, Entry { ticket, pilots, from, quote, .. }) in old.entries {
+            self.insert(Filed { ticket, order, level: quote.level, pilots }, machines, turn);
             self.entries.entry(order).and_modify(|entry| entry.from = from);
         }
         for (id, known) in old.pilots {
@@ -181,7 +191,10 @@ impl Delegated {
             _ if stamp.is_some() != ticket.id.is_share => return,
             Some((_, known)) if known.revision > ticket.revision => return,
             Some((old, known))
-                if known.ask != ticket.ask || stamp.is_some_and(|stamp| stamp != old.stamp()) =>
+                if known.ask != ticket.ask
+                    || (known.most != ticket.most
+                        && known.most.min(ticket.most) < self.entries[&old].quote.dearest)
+                    || stamp.is_some_and(|stamp| stamp != old.stamp()) =>
             {
                 self.remove(old, turn);
                 order = None;
@@ -196,7 +209,7 @@ impl Delegated {
         );
         if order.is_none() && !self.entries.contains_key(&new) {
             self.insert(
-                Filed { ticket: ticket.clone(), order: new, pilots: Vec::new() },
+                Filed { ticket: ticket.clone(), order: new, level: f64::MAX, pilots: Vec::new() },
                 machines,
                 turn,
             );
@@ -256,14 +269,15 @@ impl Delegated {
 
     pub fn grant(&mut self, job: &JobId, hold: Serial, turn: &mut Turn) -> Option<Granted> {
         let (id, order) = self.held_by(job, hold)?;
-        let (placements, ticket) =
-            (self.drop_pilot(id, turn)?.ready?.0, self.entries[&order].ticket.clone());
+        let Pilot { ready, rate, .. } = self.drop_pilot(id, turn)?;
+        let (placements, ticket) = (ready?.0, self.entries[&order].ticket.clone());
         let is_standing = matches!(ticket.terms, Terms::Standing(_));
         if !is_standing {
             self.remove(order, turn);
         }
         let (is_share, booked_until) = (ticket.id.is_share, turn.now + ticket.ask.limit + HOLD);
         Some(Granted {
+            rate,
             ask: ticket.ask,
             is_share,
             is_standing,
@@ -420,7 +434,11 @@ impl Delegated {
             // The batch system ages its jobs itself, and promises nothing.
             reply(
                 &entry.ticket,
-                Answer::Queued { starts_in, ages_after: Some(MAX_TIME_LIMIT) },
+                Answer::Queued {
+                    starts_in,
+                    ages_after: Some(MAX_TIME_LIMIT),
+                    rate: entry.quote.rate,
+                },
                 turn,
             );
         }
@@ -449,7 +467,7 @@ impl Delegated {
         self.replenish(most, machines, turn);
         std::mem::take(&mut self.arrivals).into_iter().for_each(|order| self.tell(order, turn));
         for (order, pilot) in self.pilots.values_mut().filter(|(_, pilot)| pilot.ready.is_some()) {
-            let Entry { ticket, from, .. } = &self.entries[order];
+            let Entry { ticket, from, quote, .. } = &self.entries[order];
             if pilot.hold.take_if(|(_, until)| *until <= now).is_some() {
                 turn.links.suspect(now, &ticket.id.job.home);
             }
@@ -459,7 +477,14 @@ impl Delegated {
             {
                 let hold = turn.serial();
                 pilot.hold = Some((hold, now + HOLD));
-                reply(ticket, Answer::Offer { hold, spare: 0 }, turn);
+                // A batch job may get more of a node than the quote was for.
+                let rooms = pilot
+                    .ready
+                    .iter()
+                    .flat_map(|(placements, _)| machines.rooms(placements))
+                    .collect();
+                pilot.rate = machines.rate(&rooms, *quote, now).min(ticket.most);
+                reply(ticket, Answer::Offer { hold, spare: 0, rate: pilot.rate }, turn);
             }
         }
         (!self.entries.is_empty()).then_some(now + TICK)

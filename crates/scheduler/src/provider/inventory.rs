@@ -1,16 +1,25 @@
 //! A site's machines and policy, and what a job would take of each machine.
 
-use super::calendar::{Need, Room};
+use super::{
+    calendar::{Need, Room},
+    pricing,
+};
 use gridlore_model::{
     Matcher, Shape, SiteName, Truth,
     fit::Ranker,
     job::{Demand, Resources},
+    matcher::Machine,
+    money::{Credits, PriceList, Rate, Tariff},
     policy::JobPolicy,
     term::gl,
 };
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 /// How a site orders its queue, and whom it reserves for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,6 +93,22 @@ pub struct LocalTerms {
     pub evicts_guests: bool,
     /// Whether guests may use the host's own network.
     pub is_open_to_guests: bool,
+    /// In this time, dynamic prices go about two thirds of the way to where the load points.
+    pub price_pace: Duration,
+    pub credit: CreditLimits,
+}
+
+/// The most that another site may owe this one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CreditLimits {
+    pub usual: Option<Credits>,
+    pub sites: BTreeMap<SiteName, Credits>,
+}
+
+impl CreditLimits {
+    pub fn of(&self, site: &SiteName) -> Option<Credits> {
+        self.sites.get(site).copied().or(self.usual)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -155,15 +180,58 @@ fn need(asked: Resources, capacity: Room, lent: Room, among: u128) -> Need {
     }
 }
 
-impl Inventory {
-    /// The machines that run jobs.
-    pub(super) fn runners(&self) -> impl Iterator<Item = (&SmolStr, Room)> {
-        self.shapes.iter().flat_map(|shape| {
-            let (capacity, names) = (capacity(shape), shape.names.iter());
-            names.filter(|name| self.policy.runners.include(name)).map(move |name| (name, capacity))
-        })
+/// The GPUs of a matching machine that a demand may have. Where a class of machines is defined by its GPUs, those.
+fn usable_gpus(demand: &Demand, matcher: &Matcher) -> impl Fn(Machine) -> u128 {
+    let joined =
+        Matcher::new(&demand.filter.with_gpus_joined()).ok().filter(|_| demand.resources.gpus > 0);
+    move |machine| {
+        joined
+            .as_ref()
+            .map(|joined| joined.matched_gpus(machine))
+            .filter(|gpus| *gpus != 0)
+            .unwrap_or_else(|| matcher.matched_gpus(machine))
     }
+}
 
+/// The least that each machine of a demand could cost, of some machines that match it at sites with these prices.
+pub fn least_rate<'a>(
+    demand: &Demand,
+    sites: impl Iterator<Item = (&'a SiteName, &'a PriceList, &'a [(&'a Shape, Vec<&'a SmolStr>)])>,
+) -> Rate {
+    let Ok(matcher) = Matcher::new(&demand.filter) else { return Rate::ZERO };
+    let (usable_gpus, mut rates) = (usable_gpus(demand, &matcher), Vec::new());
+    for (site, prices, shapes) in sites {
+        let pricer = prices.pricer();
+        for (shape, names) in shapes {
+            for alike in names.chunks(if pricer.reads_name() { 1 } else { usize::MAX }) {
+                let (machine, whole) = (Machine { site, shape, name: alike[0] }, capacity(shape));
+                let need = need(demand.resources, whole, whole, usable_gpus(machine));
+                rates.push((
+                    pricing::cheapest(&pricer.tariff(machine), need).scaled(prices.floor()),
+                    alike.len(),
+                ));
+            }
+        }
+    }
+    pricing::needed_for(demand.machines, rates.into_iter())
+}
+
+impl Inventory {
+    /// The machines that run jobs. Neighbours with the same prices share their tariff.
+    pub(super) fn runners(&self, site: &SiteName) -> Vec<(&SmolStr, Room, Arc<Tariff>)> {
+        let (pricer, mut all) = (self.policy.prices.pricer(), Vec::new());
+        for shape in self.shapes.iter() {
+            let (capacity, mut last) = (capacity(shape), None::<Arc<Tariff>>);
+            for name in shape.names.iter().filter(|name| self.policy.runners.include(name)) {
+                if last.is_none() || pricer.reads_name() {
+                    let tariff = pricer.tariff(Machine { site, shape, name });
+                    last = last.filter(|last| **last == tariff).or(Some(tariff.into()));
+                }
+                all.extend(last.clone().map(|tariff| (name, capacity, tariff)));
+            }
+        }
+        all
+    }
     /// The machines that could meet a demand if they were idle, best fit first: the first of some
     /// that follow each other in [`Self::runners`], their number, and what it takes of each.
     pub(super) fn choices(
@@ -174,8 +242,7 @@ impl Inventory {
     ) -> Vec<(SmolStr, usize, Need)> {
         let Demand { filter, resources, .. } = demand;
         let Ok(matcher) = Matcher::new(filter) else { return Vec::new() };
-        // Where a class of machines is defined by its GPUs, the job gets those if there are enough.
-        let joined = Matcher::new(&filter.with_gpus_joined()).ok().filter(|_| resources.gpus > 0);
+        let usable_gpus = usable_gpus(demand, &matcher);
         let (ranker, mut choices) = (Ranker::new(filter), Vec::new());
         for shape in self.shapes.iter() {
             for (names, machine) in matcher
@@ -183,12 +250,7 @@ impl Inventory {
                 .filter(|(_, machine)| matcher.truth(*machine) == Truth::True)
             {
                 let mut names = names.iter().filter(|name| self.policy.runners.include(name));
-                let defining = joined
-                    .as_ref()
-                    .map(|joined| joined.matched_gpus(machine))
-                    .filter(|gpus| *gpus != 0);
-                let (capacity, among) =
-                    (capacity(shape), defining.unwrap_or_else(|| matcher.matched_gpus(machine)));
+                let (capacity, among) = (capacity(shape), usable_gpus(machine));
                 let among = if is_guest { among & !self.terms.kept_gpus } else { among };
                 let need =
                     need(*resources, capacity, capacity.minus(self.terms.withheld.room()), among);

@@ -3,12 +3,14 @@
 use super::{
     Inventory,
     calendar::{Calendar, Need, Room},
+    pricing::{Level, cheapest},
 };
 use crate::{Placement, Time};
 use gridlore_model::{
     Expr, SiteName,
     hostlist::natural_order,
     job::{Ask, Demand, Resources},
+    money::Tariff,
 };
 use smol_str::SmolStr;
 use std::{
@@ -32,6 +34,7 @@ pub struct Machine {
     /// Whether it has a firm reservation, and whether it has a soft one.
     pub reserved: [bool; 2],
     pub is_drained: bool,
+    pub tariff: Arc<Tariff>,
 }
 
 impl Machine {
@@ -46,13 +49,13 @@ impl Machine {
     }
 }
 
-/// Like machines, and what a job takes of each.
+/// Like machines with the same prices, and what a job takes of each.
 pub struct Choice {
     pub machines: Range<usize>,
     pub need: Need,
 }
 
-/// The machines that could meet a demand, best fit first. Demands that ask alike share it.
+/// The machines that could meet a demand, cheapest and then best fit first. Demands that ask alike share it.
 pub type Kind = Arc<[Choice]>;
 
 /// For each of an ask's demands, its kind and how many machines it needs.
@@ -87,6 +90,11 @@ pub struct Machines {
     pub inventory: Inventory,
     pub all: Vec<Machine>,
     pub free_cores: u64,
+    pub free_gpus: u64,
+    /// All the cores and GPUs.
+    pub whole: [u64; 2],
+    pub is_free: bool,
+    pub level: Level,
     /// The cores and GPUs that guests have, and the most that they may.
     guests: [[u64; 2]; 2],
     numbers: HashMap<SmolStr, usize>,
@@ -95,8 +103,9 @@ pub struct Machines {
 }
 
 impl Machines {
-    pub fn new(inventory: Inventory) -> Self {
-        let machine = |(name, whole): (&SmolStr, Room)| Machine {
+    pub fn new(site: &SiteName, inventory: Inventory, level: Level) -> Self {
+        let machine = |(name, whole, tariff): (&SmolStr, Room, _)| Machine {
+            tariff,
             name: name.clone(),
             whole,
             capacity: whole.minus(inventory.terms.withheld.room()),
@@ -105,15 +114,20 @@ impl Machines {
             reserved: [false; 2],
             is_drained: inventory.terms.drained.contains(name),
         };
-        let all: Vec<Machine> = inventory.runners().map(machine).collect();
+        let all: Vec<Machine> = inventory.runners(site).into_iter().map(machine).collect();
         let whole = amounts(all.iter().map(|machine| machine.whole));
         let allowed = inventory
             .terms
             .guest_share
             .map_or([u64::MAX; 2], |share| whole.map(|all| (all as f64 * share) as u64));
+        let [free_cores, free_gpus] = amounts(all.iter().map(|machine| machine.capacity));
         Self {
             guests: [[0; 2], allowed],
-            free_cores: all.iter().map(|machine| u64::from(machine.capacity.cores)).sum(),
+            free_cores,
+            free_gpus,
+            whole,
+            is_free: inventory.policy.prices.is_free(),
+            level,
             numbers: all.iter().map(|machine| machine.name.clone()).zip(0..).collect(),
             inventory,
             all,
@@ -129,14 +143,22 @@ impl Machines {
         let known = self.kinds.get(&self.key(demand, is_guest));
         known.cloned().unwrap_or_else(|| {
             let choices = self.inventory.choices(site, demand, is_guest).into_iter();
-            let choice = |(first, count, need): (SmolStr, usize, Need)| Choice {
-                machines: self.numbers[&first]..self.numbers[&first] + count,
-                need,
+            let priced_alike = |(first, count, need): (SmolStr, usize, Need)| {
+                let mut next = self.numbers[&first];
+                self.all[next..next + count].chunk_by(|a, b| Arc::ptr_eq(&a.tariff, &b.tariff)).map(
+                    move |alike| {
+                        next += alike.len();
+                        Choice { machines: next - alike.len()..next, need }
+                    },
+                )
             };
-            choices.map(choice).collect()
+            let mut choices: Vec<Choice> = choices.flat_map(priced_alike).collect();
+            choices.sort_by_cached_key(|choice| {
+                cheapest(&self.all[choice.machines.start].tariff, choice.need)
+            });
+            choices.into()
         })
     }
-
     /// `None` if the site could not meet the ask even when idle.
     pub fn wants(&mut self, site: &SiteName, ask: &Ask) -> Option<Vec<(Kind, u32)>> {
         if self.kinds.len() > self.prune_at {
@@ -306,7 +328,8 @@ impl Machines {
         self.all
             .iter_mut()
             .for_each(|machine| (machine.taken, machine.calendar) = Default::default());
-        self.free_cores = amounts(self.all.iter().map(|machine| machine.capacity))[0];
+        [self.free_cores, self.free_gpus] =
+            amounts(self.all.iter().map(|machine| machine.capacity));
         self.take(now, end, &self.rooms(used), false);
     }
 
@@ -316,12 +339,14 @@ impl Machines {
     fn change_taken(&mut self, rooms: &Rooms, change: fn(Room, Room) -> Room) {
         for (index, room) in rooms {
             let machine = &mut self.all[*index];
-            self.free_cores -= u64::from(machine.free_now().cores);
+            let before = machine.free_now();
             machine.taken = change(machine.taken, *room);
-            self.free_cores += u64::from(machine.free_now().cores);
+            let [before, after] =
+                [before, machine.free_now()].map(|free| amounts([free].into_iter()));
+            (self.free_cores, self.free_gpus) =
+                (self.free_cores + after[0] - before[0], self.free_gpus + after[1] - before[1]);
         }
     }
-
     pub fn placements(&self, site: &SiteName, ask: &Ask, rooms: &Rooms) -> Arc<[Placement]> {
         let demands = ask.demands.iter();
         let groups =

@@ -7,11 +7,11 @@ use super::{
     queue::{Order, Waiter},
 };
 use crate::{
-    TicketId, Time, Unit,
+    Bid, TicketId, Time, Unit,
     protocol::{HOLD, Outlook, sane},
 };
 use gridlore_model::{
-    job::{Ask, GRACE, JobId, MAX_TIME_LIMIT},
+    job::{Ask, Demand, GRACE, JobId, MAX_TIME_LIMIT},
     text::{counted, some_of},
 };
 use serde::{Deserialize, Serialize};
@@ -49,6 +49,8 @@ pub struct Load {
     pub running: u64,
     pub queued: u64,
     pub pause: Option<String>,
+    /// What its listed prices are multiplied by now.
+    pub price_level: f64,
 }
 
 impl Load {
@@ -330,7 +332,38 @@ impl Provider {
         vacancies
     }
 
-    pub fn load(&self) -> Load {
+    /// What it would say to a ticket now.
+    pub fn bid(&self, now: Time, ask: &Ask) -> Result<Bid, String> {
+        self.machines.inventory.policy.refusal(&self.site, ask).map_or(Ok(()), Err)?;
+        let want = |demand: &Demand| {
+            (self.machines.kind(&self.site, demand, ask.user.site != self.site), demand.machines)
+        };
+        let wants: Vec<_> = ask.demands.iter().map(want).collect();
+        if wants.is_empty()
+            || ask.limit > MAX_TIME_LIMIT
+            || wants.iter().any(|(kind, count)| *count == 0 || each(kind).count() < *count as usize)
+        {
+            return Err("too few of the machines that it runs jobs on fit".into());
+        }
+        let (quote, length) =
+            (self.machines.quote(&wants, self.machines.level.at(now)), ask.limit + GRACE + HOLD);
+        let later = || {
+            Some(
+                (self.machines.earliest(&wants, now, length, |_| true)? - now
+                    + self.ahead(Order::LAST, &wants[0].0).1)
+                    .max(GRACE),
+            )
+        };
+        Ok(match self.machines.fit_now(&wants, now, now + length) {
+            Some(rooms) => Bid {
+                rate: self.machines.rate(&rooms, quote, now),
+                starts_in: Some(Duration::ZERO),
+            },
+            None => Bid { rate: quote.rate, starts_in: later() },
+        })
+    }
+
+    pub fn load(&self, now: Time) -> Load {
         let sum = |of: fn(Room) -> u32| {
             let all = self.machines.all.iter();
             all.fold([0, 0], |[used, all], machine| {
@@ -346,6 +379,7 @@ impl Provider {
             pause: self.machines.inventory.policy.pause.clone(),
             cores: sum(|room| room.cores),
             gpus: sum(|room| room.gpus.count_ones()),
+            price_level: self.machines.level.at(now),
             running: self.running().count() as u64,
             queued: self.queued() as u64,
         }

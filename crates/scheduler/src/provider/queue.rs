@@ -4,10 +4,11 @@
 //! renewal, and keeps its place across a restart.
 
 use super::{
-    Inventory, Policy,
-    admission::{Budget, reply},
+    Policy,
+    admission::{Admitted, Intake, reply},
     backfill::{PATIENCE, Pass, Planner, Reservation},
     machines::{Kind, Machines, least},
+    pricing::Quote,
     runs::Granted,
 };
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
 };
 use gridlore_model::{
     SiteName,
-    job::{BATCH_WINDOW, GRACE, JobId},
+    job::{BATCH_WINDOW, GRACE, JobId, MAX_MACHINES},
     text::stable_hash,
 };
 use serde::{Deserialize, Serialize};
@@ -66,6 +67,8 @@ impl Order {
 pub struct Filed {
     pub(crate) ticket: Ticket,
     pub(super) order: Order,
+    /// That of its quote.
+    pub(super) level: f64,
     /// Under a batch system, its jobs there.
     pub(super) pilots: Vec<Serial>,
 }
@@ -73,6 +76,7 @@ pub struct Filed {
 pub struct Waiter {
     pub ticket: Ticket,
     pub wants: Vec<(Kind, u32)>,
+    pub quote: Quote,
     /// It starts no sooner. `None` for a share whose other sites cannot say when they could.
     pub from: Option<Time>,
     pub holds: Vec<Serial>,
@@ -102,7 +106,12 @@ impl Waiter {
     }
 
     pub fn save(&mut self, order: Order, turn: &mut Turn) {
-        turn.save(Record::Ticket(Filed { ticket: self.ticket.clone(), order, pilots: Vec::new() }));
+        turn.save(Record::Ticket(Filed {
+            ticket: self.ticket.clone(),
+            order,
+            level: self.quote.level,
+            pilots: Vec::new(),
+        }));
         self.is_saved = true;
     }
 }
@@ -126,13 +135,15 @@ pub struct Queue {
     pub planner: Planner,
     pub stamp: u64,
     pub needs_pass: bool,
+    /// The fewest that its tickets need together.
+    pub waiting_cores: u64,
     /// The tickets that are new or have changed since the last pass.
     arrivals: Vec<Order>,
     shares: BTreeSet<Order>,
     expiries: Agenda<Order>,
     /// When the first firm reservation begins. What it waited for may have moved away, and then nothing else wakes it.
     pass_at: Option<Time>,
-    pub budget: Budget,
+    pub intake: Intake,
 }
 
 impl Queue {
@@ -144,11 +155,12 @@ impl Queue {
             planner: Planner::default(),
             stamp: 0,
             needs_pass: false,
+            waiting_cores: 0,
             arrivals: Vec::new(),
             shares: BTreeSet::new(),
             expiries: Agenda::default(),
             pass_at: None,
-            budget: Budget::default(),
+            intake: Intake::default(),
         }
     }
 
@@ -157,15 +169,15 @@ impl Queue {
         let old =
             std::mem::replace(self, Self { stamp: self.stamp, ..Self::new(self.site.clone()) });
         let waiting = old.entries.into_iter().map(|(order, entry)| {
-            let Waiter { ticket, from, is_saved, .. } = *entry.waiter;
-            (ticket, order, from, is_saved)
+            let Waiter { ticket, from, is_saved, quote, .. } = *entry.waiter;
+            (ticket, order, from, is_saved, quote.level)
         });
-        let restored = restored
-            .into_iter()
-            .map(|Filed { ticket, order, .. }| (ticket, order, Some(Time::ZERO), true));
-        for (ticket, order, from, is_saved) in waiting.chain(restored) {
+        let restored = restored.into_iter().map(|Filed { ticket, order, level, .. }| {
+            (ticket, order, Some(Time::ZERO), true, level)
+        });
+        for (ticket, order, from, is_saved, level) in waiting.chain(restored) {
             let id = ticket.id.clone();
-            match self.admit(ticket, machines, turn) {
+            match self.admit(ticket, Some(level), machines, turn) {
                 Some(waiter) => {
                     let told = is_saved.then_some(None);
                     self.insert(
@@ -181,14 +193,22 @@ impl Queue {
         self.needs_pass = true;
     }
 
-    fn admit(&self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) -> Option<Waiter> {
-        let (wants, bytes) = self.budget.admit(&self.site, &ticket, machines, turn)?;
+    fn admit(
+        &self,
+        ticket: Ticket,
+        promised: Option<f64>,
+        machines: &mut Machines,
+        turn: &mut Turn,
+    ) -> Option<Waiter> {
+        let Admitted { wants, bytes, quote } =
+            self.intake.admit(&self.site, &ticket, promised, machines, turn)?;
         let (holds, reservation, told, expires, slowness) = Default::default();
         let (from, is_saved, is_guest) =
             (Some(Time::ZERO), false, ticket.ask.user.site != self.site);
         Some(Waiter {
             ticket,
             wants,
+            quote,
             from,
             holds,
             reservation,
@@ -207,9 +227,10 @@ impl Queue {
         let work = least_cores as f32 * copies * waiter.ticket.ask.limit.as_secs_f32();
         let expires = now + terms.renewal() * LEASE_RENEWALS;
         self.expiries.set(&order, &mut waiter.expires, Some(expires));
-        self.budget.add(&waiter.ticket, waiter.bytes);
+        self.intake.add(&waiter.ticket, waiter.bytes);
         self.stamp = self.stamp.max(order.stamp);
         self.places.insert(waiter.ticket.id.clone(), order);
+        self.waiting_cores += least_cores;
         self.arrivals.push(order);
         self.shares.extend(waiter.ticket.id.is_share.then_some(order));
         let kind = waiter.wants[0].0.clone();
@@ -218,11 +239,12 @@ impl Queue {
 
     /// Takes a ticket out of the queue with its holds, but without its reservation.
     fn lift(&mut self, order: Order, machines: &mut Machines, now: Time) -> Option<Box<Waiter>> {
-        let mut waiter = self.entries.remove(&order)?.waiter;
+        let Entry { mut waiter, least_cores, .. } = self.entries.remove(&order)?;
+        self.waiting_cores -= least_cores;
         self.places.remove(&waiter.ticket.id);
         self.shares.remove(&order);
         self.expiries.set(&order, &mut waiter.expires, None);
-        self.budget.remove(&waiter.ticket, waiter.bytes);
+        self.intake.remove(&waiter.ticket, waiter.bytes);
         // A firm ticket may have kept later ones from reserving.
         self.needs_pass |= self.planner.unreserve(order, &mut waiter, machines, now).is_some()
             || (order.is_firm() && waiter.ticket.ask.machines() > 1);
@@ -243,8 +265,30 @@ impl Queue {
         }
     }
 
-    /// A ticket keeps its stamp, except that it joins the firm ones at their end.
-    fn order(&self, ticket: &Ticket, old: Option<Order>, inventory: &Inventory) -> Order {
+    /// A ticket keeps its stamp, except that it joins the firm ones at their end. Work that pays better weighs less.
+    fn order(
+        &self,
+        ticket: &Ticket,
+        old: Option<Order>,
+        machines: &mut Machines,
+        now: Time,
+    ) -> Order {
+        // A share must have the same order at every site.
+        let is_priced =
+            !machines.is_free && !ticket.id.is_share && ticket.ask.machines() <= MAX_MACHINES;
+        let known = old
+            .and_then(|old| self.entries.get(&old))
+            .map(|entry| (entry.waiter.quote, entry.least_cores));
+        let mut fresh = || {
+            machines
+                .wants(&self.site, &ticket.ask)
+                .map(|wants| (machines.quote(&wants, machines.level.at(now)), least(&wants)[0]))
+        };
+        let priced = is_priced.then(|| known.or_else(&mut fresh)).flatten();
+        let weight = priced.map_or(ticket.weight, |(quote, cores)| {
+            (ticket.weight as f64 / machines.pay(quote, cores)) as u64
+        });
+        let inventory = &machines.inventory;
         let is_adaptive = inventory.queueing.policy == Policy::Adaptive;
         let comes_last = inventory.terms.favours_own_users && ticket.ask.user.site != self.site;
         let is_firm = ticket.is_aged || !(is_adaptive || comes_last);
@@ -253,7 +297,7 @@ impl Queue {
             (_, Some(old)) if old.is_firm() || !is_firm => (old.is_firm(), old.stamp),
             _ => (is_firm, self.stamp.saturating_add(1)),
         };
-        let weight = if is_adaptive { ticket.weight.clamp(1, GUEST_WEIGHT - 1) } else { 1 };
+        let weight = if is_adaptive { weight.clamp(1, GUEST_WEIGHT - 1) } else { 1 };
         Order::new(
             ticket,
             if is_firm { 0 } else { weight + u64::from(comes_last) * GUEST_WEIGHT },
@@ -262,7 +306,7 @@ impl Queue {
     }
     pub fn file(&mut self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) {
         let (now, old) = (turn.now, self.places.get(&ticket.id).copied());
-        let order = self.order(&ticket, old, &machines.inventory);
+        let order = self.order(&ticket, old, machines, now);
         let from = match ticket.terms {
             Terms::Share { from, .. } => from.map(|wait| now + sane(wait)),
             _ => Some(Time::ZERO),
@@ -276,8 +320,11 @@ impl Queue {
         {
             return;
         }
+        let quote = old.and_then(|old| self.entries.get(&old)).map(|entry| entry.waiter.quote);
         let is_alike = |known: &Ticket| {
             known.ask == ticket.ask
+                && (known.most == ticket.most
+                    || quote.is_some_and(|quote| quote.dearest <= known.most.min(ticket.most)))
                 && std::mem::discriminant(&known.terms) == std::mem::discriminant(&ticket.terms)
         };
         let is_alike = known.is_some_and(is_alike);
@@ -305,7 +352,11 @@ impl Queue {
             }
             _ => {
                 old.into_iter().for_each(|old| self.remove(old, machines, turn));
-                let Some(waiter) = self.admit(ticket, machines, turn) else { return };
+                let Some(waiter) =
+                    self.admit(ticket, quote.map(|quote| quote.level), machines, turn)
+                else {
+                    return;
+                };
                 Box::new(waiter)
             }
         };
@@ -400,14 +451,18 @@ impl Queue {
             // Having aged gets an array one turn, and not the whole site.
             let mut waiter = self.lift(order, machines, now)?;
             waiter.ticket.is_aged = false;
-            let order = self.order(&waiter.ticket, None, &machines.inventory);
+            let order = self.order(&waiter.ticket, None, machines, now);
             waiter.told = None;
             self.insert(order, waiter, now);
         } else if terms == Terms::Standing(waiter.holds.len() as u32 + 1) {
             self.needs_pass = true;
         }
+        if is_standing && machines.inventory.policy.prices.range.is_some() {
+            self.requote(&hold.ticket, machines, now);
+        }
         let placements = machines.placements(&self.site, &ask, &hold.rooms);
         Some(Granted {
+            rate: hold.rate,
             ask,
             is_share,
             is_standing,
@@ -418,6 +473,17 @@ impl Queue {
         })
     }
 
+    /// An array's quote follows the site's prices from task to task, as far as the array would pay.
+    /// Beyond that it stands: the home, which expects no answer, might not hear of a refusal.
+    fn requote(&mut self, id: &TicketId, machines: &mut Machines, now: Time) -> Option<()> {
+        let Entry { kind, waiter, .. } = self.entries.get_mut(self.places.get(id)?)?;
+        let (wants, most) = (machines.wants(&self.site, &waiter.ticket.ask)?, waiter.ticket.most);
+        let quote = machines.quote(&wants, machines.level.at(now));
+        (quote.rate <= most).then(|| {
+            (waiter.wants, waiter.quote) = (machines.narrowed(wants, quote, most), quote);
+            *kind = waiter.wants[0].0.clone();
+        })
+    }
     fn unreserve_from(&mut self, first: Order, machines: &mut Machines, now: Time) {
         for order in self.planner.reserved_from(first).collect::<Vec<_>>() {
             let entry = self.entries.get_mut(&order).expect("a reservation has a ticket");

@@ -7,11 +7,13 @@ use super::{
 use crate::{
     Host, Key, Note, Placement, Record, Time, Turn,
     agenda::Agenda,
+    ledger::{self, Bill, Receipt, Signature, Verdict},
     protocol::{KEEP_ENDING, Progress, Serial, ToHome},
 };
 use gridlore_model::{
     SiteName,
     job::{Ask, Attempt, Ending, Launch, MAX_BATCH},
+    money::{Credits, Rate},
 };
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
@@ -41,9 +43,46 @@ pub struct Run {
     /// How it ends, if the site itself is stopping it.
     pub eviction: Option<Ending>,
     pub ended: Option<(Time, Vec<Ending>)>,
+    pub rate: Rate,
+    /// Once it has ended, if any task began.
+    pub bill: Option<Arc<Bill>>,
 }
 
 impl Run {
+    pub(super) fn most_cost(&self) -> Credits {
+        let most = || {
+            self.rate
+                .over(self.ask.limit * self.tasks.as_ref().map_or(1, |tasks| tasks.len() as u32))
+        };
+        if self.ended.is_some() {
+            self.bill.as_ref().map_or(Credits::ZERO, |bill| bill.receipt.cost)
+        } else {
+            most()
+        }
+    }
+
+    /// The grace after a time limit is free.
+    fn receipt(&self, site: &SiteName) -> Option<Receipt> {
+        let (at, endings) = self.ended.as_ref().filter(|(_, endings)| {
+            endings.iter().any(|ending| !matches!(ending, Ending::NotStarted { code: 125, .. }))
+        })?;
+        self.hosts.as_ref()?;
+        let time = at.saturating_sub(self.since).min(self.ask.limit * endings.len() as u32);
+        let sum =
+            |of: fn(&Placement) -> u64| self.placements.iter().map(of).fold(0, u64::saturating_add);
+        Some(Receipt {
+            attempt: self.attempt.clone(),
+            user: self.ask.user.clone(),
+            provider: site.clone(),
+            time,
+            cores: sum(|place| place.cores.into()),
+            gpus: sum(|place| place.gpus.count_ones().into()),
+            memory: sum(|place| place.memory.unwrap_or(0)),
+            rate: self.rate,
+            cost: self.rate.over(time),
+        })
+    }
+
     /// The number of each of its ranks here among all the job's.
     pub fn ranks(&self, site: &SiteName) -> Vec<u32> {
         let own = self
@@ -62,6 +101,7 @@ impl Run {
 
 /// A hold that has been granted.
 pub struct Granted {
+    pub rate: Rate,
     pub ask: Arc<Ask>,
     pub is_share: bool,
     pub is_standing: bool,
@@ -129,7 +169,7 @@ impl Runs {
     pub fn begin(
         &mut self,
         attempt: Attempt,
-        Granted { ask, is_share, is_standing, placements, rooms, booked_until, pilot }: Granted,
+        Granted { rate, ask, is_share, is_standing, placements, rooms, booked_until, pilot }: Granted,
         (launch, tasks): (Arc<Launch>, Option<Range<u32>>),
         turn: &mut Turn,
     ) {
@@ -153,6 +193,8 @@ impl Runs {
             is_stopping: false,
             eviction: None,
             ended: None,
+            rate,
+            bill: None,
         };
         turn.save(Record::Run(run.clone()));
         turn.step.start.extend(run.hosts.is_some().then(|| run.clone()));
@@ -171,13 +213,24 @@ impl Runs {
     }
 
     /// Says whether that freed room at once.
-    pub fn stop(&mut self, attempt: &Attempt, machines: &mut Machines, turn: &mut Turn) -> bool {
+    pub fn stop(
+        &mut self,
+        attempt: &Attempt,
+        eviction: Option<Ending>,
+        machines: &mut Machines,
+        turn: &mut Turn,
+    ) -> bool {
         match self.entries.get_mut(attempt).map(|entry| &mut entry.run) {
             Some(Run { hosts: None, .. }) => {
-                return self.end(attempt, Vec::new(), Duration::ZERO, machines, turn);
+                return self.end(attempt, Vec::from_iter(eviction), Duration::ZERO, machines, turn);
             }
-            Some(run @ Run { is_stopping: false, ended: None, .. }) => {
-                run.is_stopping = true;
+            // A cancel cuts the grace of a preemption short.
+            Some(run @ Run { ended: None, .. })
+                if !run.is_stopping
+                    || (eviction.is_none()
+                        && matches!(run.eviction, Some(Ending::Preempted(_)))) =>
+            {
+                (run.is_stopping, run.eviction) = (true, eviction);
                 turn.save(Record::Run(run.clone()));
                 turn.step.stop.push(run.clone());
             }
@@ -191,23 +244,24 @@ impl Runs {
         let (site, Inventory { policy, terms, .. }) = (&self.site, &machines.inventory);
         let live = self
             .entries
-            .values_mut()
-            .map(|entry| &mut entry.run)
+            .values()
+            .map(|entry| &entry.run)
             .filter(|run| run.ended.is_none() && !run.is_stopping);
-        let mark = |run: &mut Run| {
+        let mark = |run: &Run| {
             let user = &run.ask.user;
             let banned =
                 policy.ban_on(user).map(|_| Ending::Evicted(format!("{site} has banned {user}")));
             let must_go = terms.evicts_guests && user.site != *site;
-            run.eviction = banned.or_else(|| {
+            let eviction = banned.or_else(|| {
                 must_go.then(|| {
                     Ending::Preempted(format!("the owner of {site} took the machine back"))
                 })
             });
-            run.eviction.as_ref().map(|_| run.attempt.clone())
+            Some((run.attempt.clone(), eviction?))
         };
-        for attempt in live.filter_map(mark).collect::<Vec<_>>() {
-            self.stop(&attempt, machines, turn);
+        for (attempt, eviction) in live.filter_map(mark).collect::<Vec<_>>() {
+            self.stop(&attempt, Some(eviction), machines, turn);
+            self.report(attempt, turn);
         }
     }
     pub fn close(&mut self, attempt: &Attempt, early: Vec<Ending>, turn: &mut Turn) {
@@ -247,6 +301,9 @@ impl Runs {
             *last = why;
         }
         run.ended = Some((turn.now.saturating_sub(ago).max(run.since), endings));
+        run.bill = run.receipt(&self.site).map(|receipt| {
+            Arc::new(Bill { signature: turn.ledger.notary.sign(&receipt), receipt })
+        });
         turn.step.notes.push(Note::Ended(Box::new(run.clone())));
         run.launch = Arc::default();
         turn.save(Record::Run(run.clone()));
@@ -254,11 +311,26 @@ impl Runs {
         true
     }
 
-    pub fn forget(&mut self, attempt: Attempt, turn: &mut Turn) {
+    pub fn forget(&mut self, attempt: Attempt, verdict: Option<Verdict>, turn: &mut Turn) {
         if self.entries.get(&attempt).is_some_and(|entry| entry.run.ended.is_some())
             && let Some(mut entry) = self.entries.remove(&attempt)
         {
             self.agenda.set(&attempt, &mut entry.due, None);
+            // A site's own jobs are in its ledger already.
+            if let Some(bill) = entry.run.bill.filter(|_| attempt.job.home != self.site) {
+                let home = &attempt.job.home;
+                let is_good = |signature: &Signature| {
+                    turn.ledger.notary.is_signed_by(home, &bill.receipt, signature)
+                };
+                let verdict = verdict
+                    .filter(|verdict| verdict.as_ref().map_or(true, is_good))
+                    .unwrap_or_else(|| Err(format!("{home} has not signed it")));
+                let verdict = verdict.map_err(|cause| cause.chars().take(256).collect());
+                turn.ledger.file(
+                    ledger::Entry { bill: Arc::unwrap_or_clone(bill), verdict, at: turn.now },
+                    turn.step,
+                );
+            }
             turn.forget(Key::Run(attempt));
         }
     }
@@ -267,15 +339,18 @@ impl Runs {
         let run = self.get(&attempt);
         let progress = match run {
             None => Progress::Declined,
-            Some(Run { ended: Some((at, endings)), since, .. }) => Progress::Ended {
+            Some(Run { ended: Some((at, endings)), since, bill, .. }) => Progress::Ended {
                 ran: at.saturating_sub(*since),
                 ago: turn.now.saturating_sub(*at),
                 endings: endings.clone(),
+                bill: bill.clone(),
             },
             Some(Run { hosts: None, .. }) => Progress::Ready,
-            Some(Run { since, early, .. }) => {
-                Progress::Running { ago: turn.now.saturating_sub(*since), early: early.clone() }
-            }
+            Some(Run { since, early, eviction, .. }) => Progress::Running {
+                ago: turn.now.saturating_sub(*since),
+                early: early.clone(),
+                eviction: eviction.clone(),
+            },
         };
         let placements = run.map_or_else(Arc::default, |run| run.placements.clone());
         turn.send(&attempt.job.home.clone(), ToHome::Report(attempt, placements, progress));
@@ -296,7 +371,7 @@ impl Runs {
             self.agenda.set(&attempt, due, Some(next));
             self.report(attempt.clone(), turn);
             if age > KEEP_ENDING {
-                self.forget(attempt, turn);
+                self.forget(attempt, None, turn);
             }
         }
         has_freed

@@ -6,7 +6,10 @@ use crate::{
     executor::Executor,
     transfer::{Reply, Request, unexpected},
 };
-use gridlore_executor::{WORK, rank_folder, working_folder, writers};
+use gridlore_executor::{
+    WORK, rank_folder, working_folder,
+    writers::{self, QUIET, Written},
+};
 use gridlore_files::{Copied, Survey};
 use gridlore_model::job::{Attempt, Tree};
 use gridlore_scheduler::Run;
@@ -24,16 +27,13 @@ const PAUSE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(600)];
 /// The pause while it looks for a good moment.
 const LOOK: Duration = Duration::from_millis(130);
 
-/// A job may write one checkpoint as several files, so nothing must have changed for this long.
-const QUIET: Duration = Duration::from_secs(1);
-
 /// Where other machines write, open files cannot be seen, and quiet is all that there is to go by.
 const QUIET_ELSEWHERE: Duration = Duration::from_secs(30);
 
-/// After this long without [`QUIET`], half the longest quiet that was seen will do.
-const RESTLESS: Duration = Duration::from_secs(3);
+/// A job is taken never to be quiet after the first, if it has been seen to write a file anew, and else after the second.
+const RESTLESS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(120)];
 
-/// A file that stays open for this long is no part of a checkpoint, and no longer holds one up.
+/// A file that stays open for this long, or while another is written anew, is no part of a checkpoint, and no longer holds one up.
 const ALWAYS_OPEN: Duration = Duration::from_secs(600);
 
 /// How long the last checkpoint waits for a home that does not answer.
@@ -43,10 +43,43 @@ const LAST_PATIENCE: Duration = Duration::from_secs(600);
 struct RankState {
     copied: Copied,
     sent: Option<Tree>,
-    /// Since when each file has been seen open.
-    open: BTreeMap<String, Instant>,
-    /// Since when a change has waited for quiet, and the longest that it has seen.
-    waiting: Option<(Instant, Duration)>,
+    /// What has happened while each file has been seen open.
+    open: BTreeMap<String, Waiting>,
+    waiting: Option<Waiting>,
+}
+
+/// What is seen while waiting for quiet, or for a file to be closed.
+struct Waiting {
+    since: Instant,
+    /// The longest quiet that it has seen.
+    longest: Duration,
+    /// Each file that has been the newest, and its time then.
+    newest: BTreeMap<String, Duration>,
+    has_come_round: bool,
+}
+
+impl Waiting {
+    fn new() -> Self {
+        Self {
+            since: Instant::now(),
+            longest: Duration::ZERO,
+            newest: BTreeMap::new(),
+            has_come_round: false,
+        }
+    }
+
+    /// A file that is written twice shows that a whole checkpoint lies between.
+    fn see(&mut self, newest: &Option<(String, Duration)>) {
+        if let Some((path, at)) =
+            newest.clone().filter(|_| !self.has_come_round && self.newest.len() < 4096)
+        {
+            self.has_come_round = self.newest.insert(path, at).is_some_and(|before| before != at);
+        }
+    }
+
+    fn is_restless(&self) -> bool {
+        self.longest < QUIET && self.since.elapsed() > RESTLESS[usize::from(!self.has_come_round)]
+    }
 }
 
 pub struct Sender {
@@ -101,15 +134,27 @@ impl Peer {
         if survey.is_copied(&state.copied) || !survey.has_files() {
             return Ok(Found::Nothing);
         }
-        let (mut logs, now) = (BTreeSet::new(), Instant::now());
-        let open: Vec<String> = if has_ended {
-            let Some(torn) = writers::torn(&rank_folder(&attempt, position)) else {
-                return Ok(Found::Nothing);
+        let mut logs = BTreeSet::new();
+        let torn = writers::torn(&rank_folder(&attempt, position));
+        // Between a signal and the end, nothing can be judged.
+        if torn.is_some() != has_ended {
+            return Ok(Found::Nothing);
+        }
+        let open: Vec<String> = if let Some(torn) = torn {
+            if torn.has_crashed
+                || (torn.was_restless && !state.waiting.as_ref().is_some_and(Waiting::is_restless))
+            {
+                return Ok(Found::Busy(None));
+            }
+            let is_closed_in_peace = |file: &Written| {
+                torn.has_finished
+                    && file.is_guarded
+                    && !survey.has_shrunk(&file.path, &state.copied)
             };
-            torn.into_iter()
-                .filter(|(path, inode)| survey.inode_of(path) == Some(*inode))
-                .map(|(path, _)| path)
-                .collect()
+            let files = torn.files.iter().filter(|file| {
+                survey.inode_of(&file.path) == Some(file.inode) && !is_closed_in_peace(file)
+            });
+            files.map(|file| file.path.clone()).collect()
         } else {
             let supervisor =
                 Executor::supervisor(&self.site.folder).filter(|_| run.pilot.is_none());
@@ -120,29 +165,40 @@ impl Peer {
                 .map(|file| file.path)
                 .collect()
         };
+        let mut before = std::mem::take(&mut state.open);
         state.open = open
             .into_iter()
-            .map(|path| (path.clone(), *state.open.get(&path).unwrap_or(&now)))
+            .map(|path| {
+                let known = before.remove(&path);
+                (path, known.unwrap_or_else(Waiting::new))
+            })
             .collect();
-        if let Some((path, since)) =
-            state.open.iter().find(|(_, since)| now - **since < ALWAYS_OPEN)
-        {
-            return Ok(Found::Busy((now - *since > RESTLESS).then(|| path.clone())));
-        }
         let unfinished: BTreeSet<String> = state.open.keys().cloned().collect();
         let changing = &logs | &unfinished;
-        let (quiet, (since, longest)) =
-            (survey.quiet(&changing), state.waiting.get_or_insert((now, Duration::ZERO)));
-        *longest = quiet.max(*longest);
+        let newest = survey.newest(&changing);
+        state.open.values_mut().for_each(|open| open.see(&newest));
+        if let Some((path, open)) = state
+            .open
+            .iter()
+            .find(|(_, open)| !open.has_come_round && open.since.elapsed() < ALWAYS_OPEN)
+        {
+            return Ok(Found::Busy(
+                (has_ended || open.since.elapsed() > RESTLESS[0]).then(|| path.clone()),
+            ));
+        }
+        let waiting = state.waiting.get_or_insert_with(Waiting::new);
+        waiting.see(&newest);
+        let quiet = survey.quiet(&changing);
+        waiting.longest = quiet.max(waiting.longest);
         let enough = match run.pilot {
             _ if has_ended => Duration::ZERO,
             Some(_) => QUIET_ELSEWHERE,
-            None if now - *since > RESTLESS => QUIET.min(*longest / 2),
+            None if waiting.is_restless() => waiting.longest / 2,
             None => QUIET,
         };
         if quiet < enough || !survey.is_like(&Survey::take(&work, folder, WORK)?, &changing) {
             // A job whose pace has quickened may never be so quiet again.
-            *longest = longest.mul_f32(0.98);
+            waiting.longest = waiting.longest.mul_f32(0.98);
             return Ok(Found::Busy(None));
         }
         let copy = survey.copy(
@@ -168,6 +224,9 @@ impl Peer {
             Ok(Found::Whole(tree, copied)) => (tree, copied),
             Ok(Found::Busy(Some(path))) => {
                 return Err(Error::failed(format!("the job keeps {path} open for writing")));
+            }
+            Ok(Found::Busy(None)) if has_ended => {
+                return Err(Error::failed("the job was stopped while it was writing it"));
             }
             Ok(found) => return Ok(matches!(found, Found::Busy(_))),
             // It has not begun, or has just removed a file.
@@ -196,7 +255,7 @@ impl Peer {
             }
         }
         // A job that is never quiet is not waited for again.
-        state.waiting = state.waiting.filter(|(_, longest)| *longest < QUIET);
+        state.waiting.take_if(|waiting| !waiting.is_restless());
         state.copied = copied;
         Ok(false)
     }
@@ -230,7 +289,14 @@ impl Peer {
                 let (mut is_waiting, mut trouble) = (false, None);
                 for (rank, state) in numbers.iter().copied().enumerate().zip(ranks.iter_mut()) {
                     match peer.send_checkpoint(&sender, rank, state, false).await {
-                        Ok(waits) => is_waiting |= waits,
+                        Ok(waits) => {
+                            is_waiting |= waits;
+                            let left_out =
+                                state.open.keys().next().filter(|_| !waits).map(|path| {
+                                    format!("{path} is not copied while the job keeps it open")
+                                });
+                            trouble = trouble.or(left_out);
+                        }
                         Err(error) => trouble = Some(error.message),
                     }
                 }
