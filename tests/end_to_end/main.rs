@@ -9,6 +9,7 @@ mod grid5000;
 mod jobs;
 mod knowledge;
 mod laptop;
+mod money;
 mod namespaces;
 mod owner;
 mod sandbox;

@@ -182,6 +182,16 @@ impl Tariff {
         self.core.times(cores.into()) + Credits(for_memory.try_into().unwrap_or(u64::MAX))
     }
 
+    /// Leaves out of some GPUs those that are dearer than `count` of the others.
+    pub fn cheapest_gpus(&self, among: u128, count: u32) -> u128 {
+        if count == 0 || self.gpus.windows(2).all(|pair| pair[0] == pair[1]) {
+            return among;
+        }
+        let mut gpus: Vec<_> = self.gpus(among).collect();
+        gpus.sort_unstable();
+        gpus.iter().take(count as usize).fold(0, |bits, (_, bit)| bits | bit)
+    }
+
     /// The price and the bit of each of some GPUs.
     pub fn gpus(&self, among: u128) -> impl Iterator<Item = (Rate, u128)> {
         self.gpus

@@ -20,7 +20,7 @@ pub use home::{
     Span, Spec, Tasks, Try, Waiting, Wishes,
 };
 pub use journal::{Change, Key, Record};
-pub use protocol::{Host, Message, Placement, Serial, TicketId, Unit};
+pub use protocol::{Host, Message, Placement, Progress, Serial, TicketId, ToHome, Unit};
 pub use provider::{
     CreditLimits, Forecast, Inventory, Load, LocalTerms, PilotJob, PilotNews, Policy, Provider,
     Queueing, Run, Vacancy, Withheld, least_rate,

@@ -204,7 +204,16 @@ impl Cluster {
         Arc::make_mut(&mut spec.ask).user.site = name(home);
         let candidates = self.candidates(&spec);
         spec.least_rate = candidates.sites.iter().map(|site| site.rate).min().unwrap_or_default();
-        self.act(home, |scheduler, now, step| scheduler.submit(now, spec, candidates, step))?
+        self.submit_among(home, spec, candidates)
+    }
+
+    pub fn submit_among(
+        &mut self,
+        home: usize,
+        spec: Spec,
+        sites: Arc<Candidates>,
+    ) -> Option<JobId> {
+        self.act(home, |scheduler, now, step| scheduler.submit(now, spec, sites, step))?
     }
 
     /// Says whether the site was up to hear it.

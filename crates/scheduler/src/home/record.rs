@@ -16,7 +16,6 @@ const AVOIDANCE: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(1
 
 /// Strikes are forgotten after this long.
 const MEMORY: Duration = Duration::from_secs(86_400);
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Strikes {
     count: u32,
@@ -29,6 +28,11 @@ impl Strikes {
     fn avoided_until(self) -> Option<Time> {
         (self.count >= AVOIDED)
             .then(|| self.last + (AVOIDANCE[0] * (1 << self.relapses.min(8))).min(AVOIDANCE[1]))
+    }
+
+    /// From then on it counts as sound, until it fails again.
+    fn pardoned_at(self) -> Time {
+        self.avoided_until().unwrap_or(self.last + AVOIDANCE[1])
     }
 
     /// The guessed chance that a job does not fail there.
@@ -83,6 +87,7 @@ impl Standings {
                 Some(0) => {}
                 Some(more) => {
                     let records = &mut self.0.entry(user.clone()).or_default().0;
+                    records.retain(|_, strikes| at < strikes.last + MEMORY);
                     let known = records.entry(leg.site.clone()).or_insert(Strikes {
                         count: 0,
                         relapses: 0,
@@ -100,7 +105,7 @@ impl Standings {
     pub fn of(&self, user: &UserName, now: Time) -> Records {
         let all = self.0.get(user).into_iter().flat_map(|records| &records.0);
         Records(
-            all.filter(|(_, strikes)| strikes.count >= DOUBTED && now < strikes.last + MEMORY)
+            all.filter(|(_, strikes)| strikes.count >= DOUBTED && now < strikes.pardoned_at())
                 .map(|(site, strikes)| (site.clone(), *strikes))
                 .collect(),
         )

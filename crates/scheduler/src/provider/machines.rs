@@ -202,7 +202,11 @@ impl Machines {
                     let may_improve = !machine.is_drained
                         && (best.len() < lacking
                             || best.peek().is_some_and(|(loosest, ..)| idle < *loosest));
-                    let room = may_improve.then(|| need.take(free(machine, *need)?)).flatten();
+                    let take = |free: Room| {
+                        let gpus = machine.tariff.cheapest_gpus(free.gpus & need.among, need.gpus);
+                        need.take(Room { gpus, ..free })
+                    };
+                    let room = may_improve.then(|| take(free(machine, *need)?)).flatten();
                     best.extend(room.map(|room| (idle, index, room.gpus)));
                     if best.len() > lacking {
                         best.pop();

@@ -1,5 +1,7 @@
 //! The scheduler's promises, on a virtual clock.
 
+mod money;
+
 use gridlore_model::job::{Ending, JobId};
 use gridlore_scheduler::{Event, Policy, Queueing, Span, Spec, TicketId, Unit};
 use gridlore_sim::cluster::{Cluster, spec};
