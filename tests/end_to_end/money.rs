@@ -40,6 +40,8 @@ fn cheap_waits_where_soon_pays_and_both_ledgers_agree() {
         home.status(&poor)["reason"].to_string().contains("too little for dear")
     });
     home.shell(&["--budget", "0.5"], "true").fails(2, "budget");
+    home.shell(&["--machines", "2", "--span-sites", "--budget", "10"], "true")
+        .fails(2, "at least 11");
     net.open("go");
     assert_eq!([&thrifty, &poor].map(|id| home.run(&["logs", "-f", id]).ok()), ["cheap"; 2]);
     let costs =

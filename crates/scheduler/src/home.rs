@@ -76,6 +76,8 @@ pub struct Home {
     ended_tries: usize,
     predictor: Predictor,
     standings: record::Standings,
+    /// The last that each site has told of.
+    purges: BTreeMap<SiteName, crate::Serial>,
     /// The jobs that wait, by what their predictions rest on.
     alike: BTreeSet<(predict::Kind, u64)>,
 }
@@ -100,6 +102,7 @@ impl Home {
             ended_tries: 0,
             predictor: Predictor::default(),
             standings: record::Standings::default(),
+            purges: BTreeMap::new(),
             alike: BTreeSet::new(),
         };
         submissions.sort_unstable_by_key(|submission| submission.number);
@@ -177,7 +180,20 @@ impl Home {
             let (search, spec) = (&mut seeker.search, job.spec());
             (search.granted, search.funds) =
                 (spec.array.unwrap_or(1) - job.tasks.waiting, job.funds());
-            search.records = self.standings.of(&spec.ask.user, now);
+            (search.task_time, search.records) =
+                (job.tasks.mean_time(), self.standings.of(&spec.ask.user, now));
+        }
+    }
+
+    pub(crate) fn hear_of_purge(
+        &mut self,
+        site: &SiteName,
+        purged: Option<crate::Serial>,
+        turn: &mut Turn,
+    ) {
+        if let Some(purged) = purged.filter(|purged| self.purges.get(site) < Some(purged)) {
+            self.purges.insert(site.clone(), purged);
+            self.hurry(site, true, turn);
         }
     }
 

@@ -99,12 +99,12 @@ impl Ledger {
         self.accounts.iter()
     }
 
-    /// What `home` has been charged for all that `provider` has run.
-    pub fn charged(&self, home: &SiteName, provider: &SiteName) -> Credits {
+    /// All that `provider` has run for `home`.
+    pub fn between(&self, home: &SiteName, provider: &SiteName) -> Account {
         let between = self
             .accounts()
             .filter(|(parties, _)| parties.home == *home && parties.provider == *provider);
-        between.map(|(_, account)| account.credits).sum()
+        between.fold(Account::default(), |sum, (_, account)| sum.plus(*account))
     }
 
     pub(crate) fn file(&mut self, entry: Entry, step: &mut Step) {

@@ -196,8 +196,8 @@ impl Scheduler {
                 match message {
                     Message::ToHome(message) => home.receive(&from, message, turn),
                     Message::ToSite(message) => provider.receive(&from, message, turn),
-                    Message::Ping => turn.send(&from, Message::Pong),
-                    Message::Pong => {}
+                    Message::Ping => turn.send(&from, Message::Pong(provider.purged)),
+                    Message::Pong(purged) => home.hear_of_purge(&from, purged, turn),
                 }
             }
             Event::Unvouched(from, message) => provider::turn_away(&from, message, turn),
@@ -254,6 +254,16 @@ impl Scheduler {
     }
 
     /// This site as a place where jobs run.
+    /// What this site would ask of a job of `home`'s, and when it could start it.
+    pub fn bid(
+        &self,
+        now: Time,
+        home: &SiteName,
+        ask: &gridlore_model::job::Ask,
+    ) -> Result<Bid, String> {
+        self.provider.bid(now, home, ask, &self.ledger)
+    }
+
     pub fn provider(&self) -> &Provider {
         &self.provider
     }

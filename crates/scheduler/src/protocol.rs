@@ -72,6 +72,8 @@ pub struct Ticket {
     pub weight: u64,
     /// Whether it has waited long enough for a firm reservation, and is to have that here.
     pub is_aged: bool,
+    /// Whether it has time to spare, and so leaves the site's last idle cores to others.
+    pub is_patient: bool,
     pub terms: Terms,
     /// The highest rate that it pays.
     pub most: Rate,
@@ -210,7 +212,8 @@ pub enum Message {
     ToSite(ToSite),
     ToHome(ToHome),
     Ping,
-    Pong,
+    /// With when the site last dropped tickets unasked, since those refusals may have been lost.
+    Pong(Option<Serial>),
 }
 
 impl Message {

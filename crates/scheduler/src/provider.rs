@@ -43,12 +43,15 @@ pub struct Provider {
     runs: Runs,
     /// The journal's tickets, until there is an inventory to judge them by.
     restored: Vec<Filed>,
+    /// When a new inventory last cost tickets their places.
+    pub(crate) purged: Option<Serial>,
 }
 
 impl Provider {
     pub(crate) fn new(site: SiteName, now: Time, restored: Vec<Filed>, runs: Vec<Run>) -> Self {
         let (queue, runs) = (Queue::new(site.clone()), Runs::new(site.clone(), now, runs));
         Self {
+            purged: None,
             delegated: Delegated::new(site.clone()),
             site,
             machines: Machines::default(),
@@ -119,9 +122,13 @@ impl Provider {
         self.runs.rebook(turn.now, &mut self.machines);
         self.runs.evict(&mut self.machines, turn);
         self.follow_demand(turn.now);
+        let before = self.queued() + self.restored.len();
         match (self.is_delegated(), std::mem::take(&mut self.restored)) {
             (true, restored) => self.delegated.refile(restored, &mut self.machines, turn),
             (false, restored) => self.queue.refile(restored, &mut self.machines, turn),
+        }
+        if self.queued() < before {
+            self.purged = Some(turn.serial());
         }
     }
 
@@ -135,18 +142,19 @@ impl Provider {
                 now,
                 inventory.policy.prices.range,
                 inventory.terms.price_pace,
-                [used, share(self.queue.waiting_cores, whole[0])],
+                [used, share(self.queue.waiting_cores + self.delegated.waiting_cores(), whole[0])],
             );
         }
     }
 
-    /// How much more a home may come to owe, if there is a limit.
-    fn credit(&self, home: &SiteName, turn: &Turn) -> Option<Credits> {
+    /// How much more a home may come to owe, if there is a limit. What it has disputed counts as owed.
+    fn credit(&self, home: &SiteName, ledger: &crate::ledger::Ledger) -> Option<Credits> {
         let limit = self.machines.inventory.terms.credit.of(home).filter(|_| *home != self.site)?;
         let open = self.runs.all().filter(|run| run.attempt.job.home == *home).map(Run::most_cost);
+        let owed = ledger.between(home, &self.site);
         Some(
-            limit + turn.ledger.charged(&self.site, home)
-                - (turn.ledger.charged(home, &self.site) + open.sum()),
+            limit + ledger.between(&self.site, home).credits
+                - (owed.credits + owed.disputed_credits + open.sum()),
         )
     }
 
@@ -155,20 +163,22 @@ impl Provider {
             return;
         }
         let credit = matches!(message, ToSite::Ticket(_) | ToSite::Grant { .. })
-            .then(|| self.credit(from, turn))
+            .then(|| self.credit(from, turn.ledger))
             .flatten()
             .unwrap_or(Credits::UNLIMITED);
         let (is_delegated, Self { site, machines, queue, delegated, runs, .. }) =
             (self.is_delegated(), &mut *self);
         match message {
-            ToSite::Ticket(ticket) if !machines.is_covered(site, &ticket, credit, turn.now) => {
+            ToSite::Ticket(ticket)
+                if credit < Credits::UNLIMITED
+                    && ticket.ask.machines() <= gridlore_model::job::MAX_MACHINES
+                    && let Some(wants) = machines.wants(site, &ticket.ask)
+                    && let Err(reason) =
+                        machines.check_credit(&wants, &ticket.ask, (from, credit), turn.now) =>
+            {
                 queue.withdraw(&ticket.id, ticket.revision, machines, turn);
                 delegated.withdraw(&ticket.id, ticket.revision, turn);
-                admission::refuse(
-                    &ticket,
-                    format!("{from} has too little credit left there: {credit}"),
-                    turn,
-                );
+                admission::refuse(&ticket, reason, turn);
             }
             ToSite::Ticket(ticket) if is_delegated => delegated.file(ticket, machines, turn),
             ToSite::Withdraw(id, revision) if is_delegated => {
@@ -183,7 +193,7 @@ impl Provider {
             ToSite::Grant { attempt, hold, launch, tasks } => {
                 if runs.get(&attempt).is_none()
                     && let Some(granted) = if is_delegated {
-                        delegated.grant(&attempt.job, hold, turn)
+                        delegated.grant(&attempt.job, hold, machines, turn)
                     } else {
                         queue.grant(&attempt.job, hold, machines, turn)
                     }

@@ -103,6 +103,15 @@ impl Peer {
             (Ok(()), _, []) => fine("it confines jobs, and runs only its own users'; `gridlore allow SITE` admits guests"),
             (Ok(()), _, guests) => fine(format!("it confines jobs, and runs those of {}", some_of(guests, 8))),
         });
+        let strangers =
+            inventory.terms.credit.sites.keys().filter(|site| roster.get(site).is_none());
+        findings.extend(strangers.map(|site| {
+            fault(
+                Level::Warning,
+                format!("`credit.sites` names {site}, which is no member"),
+                "check its spelling in site.toml",
+            )
+        }));
         if roster.members().len() > 2 && roster.admins().eq([self.name()]) {
             findings.push(fault(
                 Level::Warning,

@@ -84,7 +84,7 @@ impl Peer {
                 Reply::Vacancies(scheduler.provider().vacancies(now, &ask))
             }
             Question::Load => Reply::Load(scheduler.provider().load(now)),
-            Question::Bid(ask, _) if is_vouched => Reply::Bid(scheduler.provider().bid(now, &ask)),
+            Question::Bid(ask, _) if is_vouched => Reply::Bid(scheduler.bid(now, &from, &ask)),
             _ => Reply::Nothing,
         };
         self.scheduling.read(answer).await

@@ -34,18 +34,9 @@ impl Usable<'_> {
         if priced.clone().all(|(_, prices, _)| prices.is_free()) {
             return Rate::ZERO;
         }
-        // Over several sites the machines may differ much in price, so only the cheapest is a bound.
-        least_rate(
-            &Demand {
-                machines: if only.is_some() { demand.machines } else { 1 },
-                ..demand.clone()
-            },
-            priced,
-        )
-        .times(demand.machines.into())
+        least_rate(demand, priced)
     }
 }
-
 /// Refuses a job whose budget pays for no run to its time limit.
 pub fn check_budget(spec: &Spec, candidates: &Candidates) -> Result<(), String> {
     let Some(budget) =

@@ -131,6 +131,16 @@ fn status(
                 )
             })
         }
+        (Some((_, Ending::Cancelled)), ..) if job.submission.is_broke => {
+            Some("the array's budget ran out before its turn".into())
+        }
+        (Some((_, ending)), None, _)
+            if job.submission.is_broke
+                && task.is_none()
+                && !matches!(ending, Ending::Evicted(_)) =>
+        {
+            ending.reason().map(|reason| format!("{reason}, and its budget pays for no retry"))
+        }
         (Some((_, ending)), ..) => ending.reason(),
         _ if task.is_some() && is_between_attempts => {
             waiting.reason.or(Some("it waits for its turn in the array".into()))

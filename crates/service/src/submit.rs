@@ -56,7 +56,7 @@ fn check(
             .deadline
             .is_some_and(|deadline| deadline <= *begin || deadline > MAX_TIME_LIMIT * 2)
         {
-            "a deadline lies after the job's begin, and within two years".into()
+            "a deadline must lie ahead, after the job's begin and within two years".into()
         } else if *begin > MAX_TIME_LIMIT {
             format!("a job may begin at most {longest} from now")
         } else {

@@ -182,7 +182,7 @@ impl Cluster {
             let units = site.machines as u32;
             let (Inventory { shapes, policy, .. }, demand) =
                 (&site.inventory, &spec.ask.demands[0]);
-            let each = least_rate(
+            let rate = least_rate(
                 demand,
                 [(
                     &name(index),
@@ -191,10 +191,7 @@ impl Cluster {
                 )]
                 .into_iter(),
             );
-            Candidate {
-                rate: each.times(demand.machines.into()),
-                ..Candidate::new(name(index), units, (units * CORES).into())
-            }
+            Candidate { rate, ..Candidate::new(name(index), units, (units * CORES).into()) }
         };
         Arc::new(Candidates { sites: sites.map(candidate).collect(), layouts: Vec::new() })
     }

@@ -76,6 +76,9 @@ pub fn run(console: &Console, folder: &Folder, csv: Option<&Path>) -> Result<Exi
     let accounts = client.call(GetAccounts)?;
     match csv {
         None => console.result(|| json::ledger(&accounts), || show::tables(&accounts)),
+        Some(path) if path == "-" && console.json => {
+            return Err(gridlore_service::Error::bad_input("with --json, --csv needs a file"));
+        }
         Some(path) if path == "-" => {
             _ = export(&mut client, &mut |bytes| {
                 write_out(bytes);

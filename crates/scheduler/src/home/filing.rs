@@ -136,7 +136,7 @@ impl Filing {
     pub fn send(
         &mut self,
         id: TicketId,
-        (weight, is_aged, terms): (u64, bool, Terms),
+        (weight, [is_aged, is_patient], terms): (u64, [bool; 2], Terms),
         turn: &mut Turn,
     ) -> Time {
         let next = |this: &Self| {
@@ -154,7 +154,16 @@ impl Filing {
             // A site that is silent is being pinged, and is sent the ticket when it answers.
             if turn.silence(&self.site) <= SILENT {
                 let (revision, ask) = (self.revision, self.ask.clone());
-                let ticket = Ticket { id, revision, ask, weight, is_aged, terms, most: self.most };
+                let ticket = Ticket {
+                    id,
+                    revision,
+                    ask,
+                    weight,
+                    is_aged,
+                    is_patient,
+                    terms,
+                    most: self.most,
+                };
                 turn.send(&self.site, ToSite::Ticket(ticket));
             }
             (self.unanswered, self.sent_at) = (self.unanswered + 1, turn.now);

@@ -258,6 +258,14 @@ impl Job {
         let (Tasks { waiting, failed, first_failure, .. }, at) = (&self.tasks, self.last_end);
         let is_cut_short = *waiting > 0 || (*failed > 0 && self.spec().array.is_some());
         self.has_ended().then(|| match (self.submission.cancelled, first_failure) {
+            (Some(_), _)
+                if self.submission.is_broke
+                    && self.spec().array.is_none()
+                    && let Some(ending) =
+                        self.tries.last().and_then(|tried| tried.ending_of(0)) =>
+            {
+                (at, ending)
+            }
             (Some(cancelled), _) if self.submission.is_broke => (
                 at.max(cancelled),
                 Ending::Evicted(format!(

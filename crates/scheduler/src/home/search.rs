@@ -78,7 +78,8 @@ pub struct Search {
     /// The highest of its candidates' rates, and the lowest that the job could get.
     pub dearest: Rate,
     pub least_rate: Rate,
-    /// These three are brought up to date before each use: how many tasks no longer wait, what its budget has left, and its user's experience.
+    /// These are brought up to date before each use: how many tasks no longer wait, how long one takes, what its budget has left, and its user's experience.
+    pub task_time: Option<std::time::Duration>,
     pub granted: u32,
     pub funds: Credits,
     pub records: Records,
@@ -101,6 +102,7 @@ impl Search {
             dearest,
             least_rate,
             granted,
+            task_time: None,
             funds,
             records,
         }

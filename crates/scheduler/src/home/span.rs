@@ -48,6 +48,8 @@ pub struct Spanning {
     retold: Time,
     /// The dearest site of each plan that was over budget. They are left out until no plan can be made.
     pub too_dear: Vec<SiteName>,
+    /// What the last such plan would have cost.
+    pub unaffordable: Option<Rate>,
 }
 
 /// The ask for so many units of a job that spans.
@@ -243,7 +245,9 @@ impl Spanning {
     fn agree(&mut self, search: &Search, turn: &mut Turn) -> Option<Time> {
         // The budget is for all shares together, so it is judged here.
         let rates = self.filings.iter().filter_map(|filing| filing.quote);
-        let is_too_dear = rates.sum::<Rate>() > search.funds.spread_over(self.filings[0].ask.limit);
+        let rate: Rate = rates.sum();
+        let is_too_dear = rate > search.funds.spread_over(self.filings[0].ask.limit);
+        self.unaffordable = is_too_dear.then_some(rate);
         if is_too_dear {
             self.too_dear.extend(
                 self.filings
@@ -334,7 +338,7 @@ impl Spanning {
             from: self.start.map(|start| start.saturating_sub(now)),
         };
         // A share goes just before the job's own ticket.
-        let terms = (search.weight.saturating_sub(1), self.is_firm, terms);
+        let terms = (search.weight.saturating_sub(1), [self.is_firm, false], terms);
         let renewals =
             self.filings.iter_mut().map(|filing| filing.send(search.ticket(true), terms, turn));
         let renewal = renewals.min();

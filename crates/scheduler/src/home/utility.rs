@@ -12,6 +12,11 @@ const TRANSFER_RATE: f64 = 12.5e6;
 /// Offers whose utilities differ by less than about this share count as equal.
 const INDIFFERENCE: f64 = 0.02;
 
+/// A job with a longer limit, and time to spare, leaves room for others.
+const LONG: Duration = Duration::from_secs(3600);
+
+const HEAD_START: Duration = Duration::from_millis(500);
+
 /// A job that prefers cheap and has no deadline holds out for this long.
 const THRIFT: Duration = Duration::from_secs(86_400);
 
@@ -35,12 +40,13 @@ pub struct Wishes {
 /// How a job is placed at one moment.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Strategy {
-    /// If it holds out for a low price, how many times the lowest quote it would pay.
-    pub thrift: Option<f64>,
+    /// If it holds out for a low price, how many times the lowest quote it would pay, and until when.
+    pub thrift: Option<(f64, Time)>,
     /// What its tickets' weight is multiplied by.
     pub weight: f64,
     /// Whether its deadline is in danger.
     pub is_urgent: bool,
+    pub is_patient: bool,
     pub until: Option<Time>,
 }
 
@@ -95,14 +101,23 @@ impl Search {
             None if !spec.wishes.is_interactive => after(0.1).map(|until| (1.25, until)),
             _ => None,
         };
+        // An array takes offers as they come, so the cheapest site gets to make its own first.
+        let has_choice =
+            spec.array.is_some() && spec.wishes.prefer.is_none() && self.dearest > self.least_rate;
+        let thrift = thrift.or(has_choice.then_some((1.02, start + HEAD_START)));
         let thrift = thrift.filter(|(_, until)| now < *until && self.dearest > Rate::ZERO);
         let hopeless_at = self.deadline().map(|deadline| {
             deadline.saturating_sub(Duration::from_secs_f64(self.run_time).min(spec.ask.limit))
         });
         let [is_urgent, is_hopeless] =
             [after(0.5), hopeless_at].map(|at| at.is_some_and(|at| at <= now));
+        let is_patient = after(0.5).is_some_and(|until| now < until)
+            && spec.ask.limit > LONG
+            && !spec.wishes.is_interactive
+            && spec.wishes.prefer != Some(Preference::Soon);
         Strategy {
-            thrift: thrift.map(|(tolerance, _)| tolerance),
+            is_patient,
+            thrift,
             weight: match () {
                 // It yields to those that can still be on time.
                 () if is_hopeless => 4.0,
@@ -123,6 +138,35 @@ impl Search {
         self.funds.spread_over(self.spec.ask.limit)
     }
 
+    /// The highest rate that leaves each of an array's other tasks as much of the budget.
+    pub fn fair_share(&self) -> Rate {
+        let waiting = self.spec.array.unwrap_or(1).saturating_sub(self.granted);
+        let each = self.task_time.unwrap_or(self.spec.ask.limit);
+        if waiting > 1 {
+            self.funds.spread_over(each.saturating_mul(waiting)).min(self.most())
+        } else {
+            self.most()
+        }
+    }
+
+    /// The highest rate at which starting now is worth as much as what a site has promised for `start`.
+    pub fn rival_rate(&self, site: &SiteName, rate: Rate, start: Time, now: Time) -> Option<Rate> {
+        let is_timely =
+            self.deadline().is_none_or(|deadline| start + self.spec.ask.limit <= deadline);
+        (is_timely
+            && now < start
+            && self.spec.array.is_none()
+            && self.spec.wishes.prefer != Some(Preference::Soon))
+        .then(|| {
+            let candidate = self.candidates.sites.iter().find(|candidate| candidate.site == *site);
+            // Counted from when it began to wait, so that promises which slip hold it less and less.
+            let worth =
+                self.disutility(candidate, rate, start.saturating_sub(self.since).as_secs_f64());
+            let cost = ((worth + INDIFFERENCE) / (1.0 - self.care_for_time())).exp();
+            gridlore_model::money::Credits(((cost - 1.0) * self.pittance()) as u64).max(rate)
+        })
+    }
+
     /// A site that keeps failing is passed over, unless all that could run the job do.
     pub fn avoids(&self, site: &SiteName, now: Time) -> bool {
         let is_avoided = |site| self.records.avoided_until(site, now).is_some();
@@ -132,25 +176,31 @@ impl Search {
                 .all(|other| is_avoided(&other.site) || other.is_paused || other.rate > self.most())
     }
 
-    /// The logarithm of the time to the end and the cost, each to the power that the user's preference gives it.
-    fn disutility(&self, candidate: Option<&Candidate>, rate: Rate, wait: f64) -> f64 {
-        let care_for_time = match self.spec.wishes.prefer {
+    fn care_for_time(&self) -> f64 {
+        match self.spec.wishes.prefer {
             Some(Preference::Soon) => 0.9,
             Some(Preference::Cheap) => 0.1,
             None if self.spec.wishes.is_interactive => 0.7,
             None => 0.5,
-        };
-        let reliability =
-            candidate.map_or(1.0, |candidate| self.records.reliability(&candidate.site));
-        // So that what is free is much better than the rest, but not infinitely.
-        let pittance = self.dearest.0 / 100 + 1;
-        let (time, cost) = (
-            1.0 + (wait + transfer(candidate)) / self.run_time,
-            1.0 + rate.0 as f64 / pittance as f64,
-        );
-        care_for_time * time.ln() + (1.0 - care_for_time) * cost.ln() - reliability.ln()
+        }
     }
 
+    /// It is added to every rate, so that what is free is much better than the rest, but not infinitely.
+    fn pittance(&self) -> f64 {
+        (self.dearest.0 / 100 + 1) as f64
+    }
+
+    /// The logarithm of the time to the end and the cost, each to the power that the user's preference gives it.
+    fn disutility(&self, candidate: Option<&Candidate>, rate: Rate, wait: f64) -> f64 {
+        let reliability =
+            candidate.map_or(1.0, |candidate| self.records.reliability(&candidate.site));
+        let (time, cost) = (
+            1.0 + (wait + transfer(candidate)) / self.run_time,
+            1.0 + rate.0 as f64 / self.pittance(),
+        );
+        self.care_for_time() * time.ln() + (1.0 - self.care_for_time()) * cost.ln()
+            - reliability.ln()
+    }
     /// What can be hoped of a site before it has answered. Lower is better.
     pub fn promise(&self, candidate: &Candidate) -> i64 {
         self.in_steps(Some(candidate), candidate.rate)
@@ -177,7 +227,7 @@ impl Search {
         )
     }
 
-    /// What would become of the job if the sites bid so, best first. Of those that it would accept, the first to have room gets it.
+    /// What would become of the job if the sites bid so, best first.
     pub fn appraise(
         &self,
         bids: Vec<(SiteName, Result<Bid, String>)>,
@@ -187,11 +237,14 @@ impl Search {
             .iter()
             .filter(|(site, _)| !self.avoids(site, now))
             .filter_map(|(_, bid)| bid.as_ref().ok());
-        let ceiling = self
-            .strategy(now)
-            .thrift
-            .zip(open.map(|bid| bid.rate).min())
-            .map(|(tolerance, lowest)| lowest.scaled(tolerance));
+        let (thrift, lowest) =
+            (self.strategy(now).thrift, open.map(|bid| bid.rate).min().unwrap_or_default());
+        // How long it would hold out before it took a rate.
+        let reluctance = |rate: Rate| {
+            thrift
+                .filter(|(tolerance, _)| rate > lowest.scaled(*tolerance))
+                .map_or(Duration::ZERO, |(_, until)| until - now)
+        };
         let judge = |(site, bid): (SiteName, Result<Bid, String>)| {
             let candidate = self.candidates.sites.iter().find(|candidate| candidate.site == site);
             let objection = match &bid {
@@ -200,22 +253,31 @@ impl Search {
                 _ if self.avoids(&site, now) => {
                     Some("avoided for now: your last jobs there failed".into())
                 }
-                Ok(bid) if ceiling.is_some_and(|ceiling| bid.rate > ceiling) => {
-                    Some("the job would wait for a lower price".into())
-                }
+
                 _ => None,
             };
             let bid = bid.ok();
-            let (rate, wait) =
-                (bid.as_ref().map(|bid| bid.rate), bid.as_ref().and_then(|bid| bid.starts_in));
+            let rate = bid.as_ref().map(|bid| bid.rate);
+            let wait = bid.as_ref().and_then(|bid| {
+                Some(bid.starts_in?.max(reluctance(bid.rate)).max(self.spec.begin))
+            });
+            let disutility = rate
+                .zip(wait)
+                .map(|(rate, wait)| self.disutility(candidate, rate, wait.as_secs_f64()));
+            let is_late = self
+                .deadline()
+                .zip(wait)
+                .is_some_and(|(deadline, wait)| deadline < now + wait + self.spec.ask.limit);
+            // Where all is free, the first to have room wins.
+            let steps = disutility
+                .filter(|_| self.dearest > Rate::ZERO)
+                .map(|value| (value / INDIFFERENCE).round() as i64);
             let key = (
-                objection.is_some(),
+                (objection.is_some(), wait.is_none(), is_late, steps),
                 wait.unwrap_or(Duration::MAX),
                 self.rank(&site, rate, 0, now),
             );
-            let utility = rate
-                .zip(wait)
-                .map(|(rate, wait)| (-self.disutility(candidate, rate, wait.as_secs_f64())).exp());
+            let utility = disutility.map(|value| (-value).exp());
             let (transfer, reliability) =
                 (Duration::from_secs_f64(transfer(candidate)), self.records.reliability(&site));
             (
@@ -235,24 +297,31 @@ impl Search {
         let Some((best, first)) = all.first().cloned() else { return Vec::new() };
         let highest =
             all.iter().filter_map(|(_, each)| each.utility).fold(f64::MIN_POSITIVE, f64::max);
-        let explain = |(place, ((is_out, wait, rank), each)): (
+        let explain = |(place, (((is_out, _, is_late, _), wait, rank), each)): (
             usize,
-            ((bool, Duration, Rank), Appraisal),
+            ((_, Duration, Rank), Appraisal),
         )| {
-            let verdict = match () {
-                () if is_out => &each.verdict,
-                () if place == 0 => CHOSEN,
-                () if wait > best.1 => "starts later",
-                () if each.bid.as_ref().map(|bid| bid.rate)
-                    > first.bid.as_ref().map(|bid| bid.rate) =>
-                {
-                    "costs more"
-                }
-                () if each.reliability < first.reliability => "has failed your jobs lately",
-                () if each.transfer > first.transfer => "lacks more of the inputs",
-                () if rank.3 > best.2.3 => "its machines fit less well",
-                () => "as good",
-            };
+            let verdict =
+                match () {
+                    () if is_out => &each.verdict,
+                    () if place == 0 => CHOSEN,
+                    () if is_late && !best.0.2 => "may miss the deadline",
+                    () if each.bid.as_ref().is_some_and(|bid| {
+                        bid.starts_in > Some(best.1) || bid.starts_in.is_none()
+                    }) && wait > best.1 =>
+                    {
+                        "starts later"
+                    }
+                    () if each.bid.as_ref().map(|bid| bid.rate)
+                        > first.bid.as_ref().map(|bid| bid.rate) =>
+                    {
+                        "costs more"
+                    }
+                    () if each.reliability < first.reliability => "has failed your jobs lately",
+                    () if each.transfer > first.transfer => "lacks more of the inputs",
+                    () if rank.3 > best.2.3 => "its machines fit less well",
+                    () => "as good",
+                };
             Appraisal {
                 verdict: verdict.into(),
                 utility: each.utility.map(|utility| utility / highest),

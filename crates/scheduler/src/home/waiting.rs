@@ -102,11 +102,15 @@ impl Home {
                     named(&over)
                 )
             }),
-            (!seeker.spanning.too_dear.is_empty()).then(|| {
-                format!("with {} it would be over budget", some_of(&seeker.spanning.too_dear, 3))
+            seeker.spanning.unaffordable.map(|rate| {
+                format!(
+                    "together they ask {rate} credits an hour, and its budget allows {}",
+                    search.most()
+                )
             }),
-            (!dearer.is_empty())
-                .then(|| format!("it holds out for a lower price than that of {}", named(&dearer))),
+            (!dearer.is_empty()).then(|| {
+                format!("it does better by waiting than at the price of {}", named(&dearer))
+            }),
             (filings.is_empty() && !paused.is_empty())
                 .then(|| format!("no guest starts at {}", some_of(&paused, 3))),
             (!avoided.is_empty()).then(|| {
@@ -120,6 +124,9 @@ impl Home {
             aside: asides.into_iter().flatten().reduce(|all, more| format!("{all}; {more}")),
             expected_start: start.map(|start| start.max(now)),
             reason: Some(match sites().next() {
+                _ if filings.is_empty() && seeker.spanning.unaffordable.is_some() => {
+                    "it waits for cheaper sites".into()
+                }
                 _ if filings.is_empty() => {
                     "too few of the sites that could run it are on offer now".into()
                 }

@@ -36,8 +36,8 @@ pub struct Whole {
     inquire_at: Time,
     /// How many offers an array has asked each site for.
     copies: u32,
-    /// What its tickets' weight was last multiplied by.
-    weight: Option<f64>,
+    /// What its tickets' weight was last multiplied by, and whether they were patient.
+    manner: Option<(f64, bool)>,
     /// Until when it waits for the first quotes.
     quotes_due: Option<Time>,
 }
@@ -63,20 +63,36 @@ impl Whole {
         self.firm.is_some() || self.filings.iter().any(has_firm_place)
     }
 
-    /// The highest rate that it pays now. A job that holds out for a low price first asks for nothing but quotes.
+    /// The starts and rates that sites have promised.
+    fn promises(&self, turn: &Turn) -> impl Iterator<Item = (&SiteName, Rate, Time)> {
+        self.filings.iter().filter_map(|filing| match filing.standing {
+            Standing::Queued { start, .. } if turn.silence(&filing.site) <= SILENT => {
+                Some((&filing.site, filing.quote?, start?))
+            }
+            _ => None,
+        })
+    }
+
+    /// The highest rate that it pays now. A job that cannot pay every price first asks for quotes.
     pub fn most(&self, search: &Search, turn: &Turn) -> Rate {
-        let Some(tolerance) = search.strategy(turn.now).thrift else { return search.most() };
+        if search.dearest == Rate::ZERO {
+            return search.most();
+        }
         let is_asking = self.quotes_due.is_none_or(|due| {
             turn.now < due && self.unanswered().any(|filing| filing.quote.is_none())
         });
         let heard =
             self.filings.iter().filter(|filing| !is_asking && turn.silence(&filing.site) <= SILENT);
-        heard
-            .filter_map(|filing| filing.quote)
-            .min()
-            .map_or(Rate::ZERO, |lowest| lowest.scaled(tolerance).min(search.most()))
+        let lowest = heard.filter_map(|filing| filing.quote).min().unwrap_or_default();
+        let most = match search.strategy(turn.now).thrift {
+            Some((tolerance, _)) => lowest.scaled(tolerance).min(search.fair_share().max(lowest)),
+            None => search.fair_share().max(lowest),
+        };
+        let rivals = self
+            .promises(turn)
+            .filter_map(|(site, rate, start)| search.rival_rate(site, rate, start, turn.now));
+        rivals.fold(most.min(search.most()), Rate::min)
     }
-
     /// Adds tickets: at the sites that should be of most use, and among those at home and at others drawn by size.
     fn widen(&mut self, search: &Search, turn: &mut Turn) {
         let is_open =
@@ -187,7 +203,8 @@ impl Whole {
         }
         let (strategy, most) = (search.strategy(now), self.most(search, turn));
         self.filings.iter_mut().for_each(|filing| filing.pay_at_most(most, turn));
-        if self.weight.replace(strategy.weight).is_some_and(|old| old != strategy.weight) {
+        let manner = (strategy.weight, strategy.is_patient);
+        if self.manner.replace(manner).is_some_and(|old| old != manner) {
             self.filings
                 .iter_mut()
                 .filter(|filing| !filing.is_refused())
@@ -208,10 +225,13 @@ impl Whole {
         if !is_offered {
             self.widen(search, turn);
         }
-        let quotes_due = strategy
-            .thrift
-            .filter(|_| !self.filings.is_empty())
-            .map(|_| *self.quotes_due.get_or_insert(now + COMPARE * 4));
+        let is_choosy = most < search.most() && !self.filings.is_empty();
+        let quotes_due = is_choosy.then(|| *self.quotes_due.get_or_insert(now + COMPARE * 4));
+        let promised = self
+            .promises(turn)
+            .map(|(.., start)| start)
+            .filter(|start| is_choosy && now < *start)
+            .min();
         if self.wave == last || search.whole_sites().count() <= self.filings.len() {
             self.widen_at = None;
         } else if self.widen_at.is_none() {
@@ -234,14 +254,18 @@ impl Whole {
                     } else {
                         (search.weight as f64 * strategy.weight) as u64
                     },
-                    is_aged,
+                    [is_aged, strategy.is_patient && !is_aged],
                     terms,
                 ),
                 turn,
             )
         });
-        let changes =
-            [strategy.until, quotes_due.filter(|due| now < *due), search.records.next_pardon(now)];
+        let changes = [
+            strategy.until,
+            promised,
+            quotes_due.filter(|due| now < *due),
+            search.records.next_pardon(now),
+        ];
         renewals.chain(ages).chain(self.widen_at).chain(changes.into_iter().flatten()).min()
     }
 }

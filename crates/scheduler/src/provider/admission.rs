@@ -1,7 +1,7 @@
 //! Which tickets a site takes.
 
 use super::{
-    machines::{Kind, Machines, least},
+    machines::{Kind, Machines, Wants, least},
     pricing::Quote,
 };
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
 };
 use gridlore_model::{
     SiteName, codec,
-    job::{MAX_MACHINES, MAX_TIME_LIMIT},
+    job::{Ask, MAX_MACHINES, MAX_TIME_LIMIT},
     money::Credits,
     policy::Guests,
 };
@@ -47,23 +47,22 @@ pub struct Admitted {
 }
 
 impl Machines {
-    /// Whether so much credit covers a ticket's whole time limit.
-    pub fn is_covered(
-        &mut self,
-        site: &SiteName,
-        ticket: &Ticket,
-        credit: Credits,
+    /// Refuses an ask whose whole time limit costs more than a home's credit.
+    pub fn check_credit(
+        &self,
+        wants: &Wants,
+        ask: &Ask,
+        (home, credit): (&SiteName, Credits),
         now: Time,
-    ) -> bool {
-        let wants = (credit < Credits::UNLIMITED && ticket.ask.machines() <= MAX_MACHINES)
-            .then(|| self.wants(site, &ticket.ask))
-            .flatten();
-        wants.is_none_or(|wants| {
-            self.quote(&wants, self.level.at(now)).rate.over(ticket.ask.limit) <= credit
+    ) -> Result<(), String> {
+        let cost = self.quote(wants, self.level.at(now)).rate.over(ask.limit);
+        (cost <= credit).then_some(()).ok_or_else(|| {
+            format!(
+                "its time limit costs {cost}, and {home} has only {credit} of credit left there"
+            )
         })
     }
 }
-
 /// About how much memory each home's tickets take.
 #[derive(Default)]
 pub struct Intake(BTreeMap<SiteName, usize>);
@@ -81,13 +80,13 @@ impl Intake {
         self.0.get_mut(&ticket.id.job.home).into_iter().for_each(|used| *used -= bytes);
     }
 
-    /// What a ticket wants of the machines, the memory that it takes, and its quote, which is at no higher
-    /// a level than it was `promised`. It refuses what the site cannot take.
+    /// What a ticket wants of the machines, the memory that it takes, and its quote, which is no higher
+    /// than it was `promised`. It refuses what the site cannot take.
     pub fn admit(
         &self,
         site: &SiteName,
         ticket: &Ticket,
-        promised: Option<f64>,
+        promised: Option<Quote>,
         machines: &mut Machines,
         turn: &mut Turn,
     ) -> Option<Admitted> {
@@ -118,8 +117,7 @@ impl Intake {
             }
         };
         let wants = judge().map_err(|reason: String| refuse(ticket, reason, turn)).ok()?;
-        let quote =
-            machines.quote(&wants, machines.level.at(turn.now).min(promised.unwrap_or(f64::MAX)));
+        let quote = machines.quote_again(&wants, promised, turn.now);
         if quote.rate > ticket.most {
             reply(ticket, Answer::TooDear(quote.rate), turn);
             return None;

@@ -27,6 +27,7 @@ use std::{
 const BRIEF_HOLD: Duration = Duration::from_secs(1);
 /// A firm reservation is kept this long for a home that is silent, as one that restarts is.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+const KEPT_PERCENT: u64 = 7;
 const MAX_HOPELESS: usize = 16;
 const MAX_SLOWNESS: Duration = Duration::from_secs(30);
 /// The most reservations of each sort, which bounds the cost of a pass.
@@ -70,6 +71,15 @@ pub struct Planner {
 
 fn sort(order: Order) -> usize {
     usize::from(!order.is_firm())
+}
+
+impl Machines {
+    /// Whether a patient ticket would take the idle cores that are left for short and urgent work.
+    pub fn is_kept_from(&self, waiter: &Waiter) -> bool {
+        let kept = self.whole[0] * KEPT_PERCENT / 100;
+        waiter.ticket.is_patient
+            && self.free_cores < (least(&waiter.wants)[0] + kept).min(self.whole[0])
+    }
 }
 
 impl Planner {
@@ -302,6 +312,7 @@ impl<'a, 'b> Pass<'a, 'b> {
         let may_start = may_fit && silence < SILENT && waiter.from.is_some_and(|from| from <= now);
         while may_start
             && waiter.holds.len() < most
+            && !self.machines.is_kept_from(waiter)
             && let Some(rooms) = self.fit_now(waiter)
         {
             self.hold(waiter, rooms);
@@ -321,6 +332,7 @@ impl<'a, 'b> Pass<'a, 'b> {
                 || self.machines.is_within_share(least(&waiter.wants), false)
         };
         let may_reserve = !is_served
+            && !waiter.ticket.is_patient
             && is_awaited
             && is_within_share()
             && (old.is_some() || self.may_reserve(order));

@@ -29,6 +29,8 @@ use std::{
     time::Duration,
 };
 
+/// No more tickets than this are counted as demand for prices.
+const MAX_PRICED: usize = 1024;
 /// How long an offer stands.
 const HOLD: Duration = Duration::from_secs(10);
 /// How long a pilot keeps its nodes idle for its home, and for the other sites of a job that spans.
@@ -103,7 +105,7 @@ impl Entry {
         turn.save(Record::Ticket(Filed {
             ticket: self.ticket.clone(),
             order,
-            level: self.quote.level,
+            quote: Some(self.quote),
             pilots: self.pilots.clone(),
         }));
     }
@@ -131,12 +133,12 @@ impl Delegated {
 
     fn insert(
         &mut self,
-        Filed { ticket, order, level, pilots }: Filed,
+        Filed { ticket, order, quote, pilots }: Filed,
         machines: &mut Machines,
         turn: &mut Turn,
     ) {
         let Some(Admitted { wants, bytes, quote }) =
-            self.intake.admit(&self.site, &ticket, Some(level), machines, turn)
+            self.intake.admit(&self.site, &ticket, quote, machines, turn)
         else {
             return turn.forget(Key::Ticket(ticket.id));
         };
@@ -166,7 +168,7 @@ impl Delegated {
         let old =
             std::mem::replace(self, Self { stamp: self.stamp, ..Self::new(self.site.clone()) });
         for (order, Entry { ticket, pilots, from, quote, .. }) in old.entries {
-            self.insert(Filed { ticket, order, level: quote.level, pilots }, machines, turn);
+            self.insert(Filed { ticket, order, quote: Some(quote), pilots }, machines, turn);
             self.entries.entry(order).and_modify(|entry| entry.from = from);
         }
         for (id, known) in old.pilots {
@@ -182,7 +184,7 @@ impl Delegated {
         restored.into_iter().for_each(|filed| self.insert(filed, machines, turn));
     }
     pub fn file(&mut self, ticket: Ticket, machines: &mut Machines, turn: &mut Turn) {
-        let mut order = self.places.get(&ticket.id).copied();
+        let (mut order, mut quote) = (self.places.get(&ticket.id).copied(), None);
         let (stamp, from) = match ticket.terms {
             Terms::Share { stamp, from } => (Some(stamp), from.map(|wait| turn.now + sane(wait))),
             _ => (None, Some(Time::ZERO)),
@@ -192,10 +194,10 @@ impl Delegated {
             Some((_, known)) if known.revision > ticket.revision => return,
             Some((old, known))
                 if known.ask != ticket.ask
-                    || (known.most != ticket.most
-                        && known.most.min(ticket.most) < self.entries[&old].quote.dearest)
+                    || ticket.most < known.most.min(self.entries[&old].quote.dearest)
                     || stamp.is_some_and(|stamp| stamp != old.stamp()) =>
             {
+                quote = (known.ask == ticket.ask).then(|| self.entries[&old].quote);
                 self.remove(old, turn);
                 order = None;
             }
@@ -209,7 +211,7 @@ impl Delegated {
         );
         if order.is_none() && !self.entries.contains_key(&new) {
             self.insert(
-                Filed { ticket: ticket.clone(), order: new, level: f64::MAX, pilots: Vec::new() },
+                Filed { ticket: ticket.clone(), order: new, quote, pilots: Vec::new() },
                 machines,
                 turn,
             );
@@ -222,6 +224,12 @@ impl Delegated {
             return;
         };
         entry.expires = turn.now + ticket.terms.renewal() * LEASE_RENEWALS;
+        // Its pilots keep their places, and later ones may have dearer nodes.
+        if entry.ticket.most < ticket.most
+            && let Some(wants) = machines.wants(&self.site, &ticket.ask)
+        {
+            entry.wants = machines.narrowed(wants, entry.quote, ticket.most);
+        }
         (entry.ticket, entry.from, entry.told) = (ticket, from, None);
         entry.save(order, turn);
         for id in &entry.pilots {
@@ -267,13 +275,30 @@ impl Delegated {
         Some(pilot)
     }
 
-    pub fn grant(&mut self, job: &JobId, hold: Serial, turn: &mut Turn) -> Option<Granted> {
+    pub fn waiting_cores(&self) -> u64 {
+        self.entries
+            .values()
+            .take(MAX_PRICED)
+            .map(|entry| super::machines::least(&entry.wants)[0])
+            .sum()
+    }
+
+    pub fn grant(
+        &mut self,
+        job: &JobId,
+        hold: Serial,
+        machines: &Machines,
+        turn: &mut Turn,
+    ) -> Option<Granted> {
         let (id, order) = self.held_by(job, hold)?;
         let Pilot { ready, rate, .. } = self.drop_pilot(id, turn)?;
         let (placements, ticket) = (ready?.0, self.entries[&order].ticket.clone());
         let is_standing = matches!(ticket.terms, Terms::Standing(_));
         if !is_standing {
             self.remove(order, turn);
+        } else if let Some(entry) = self.entries.get_mut(&order) {
+            let quote = machines.quote(&entry.wants, machines.level.at(turn.now));
+            entry.quote = if quote.rate <= ticket.most { quote } else { entry.quote };
         }
         let (is_share, booked_until) = (ticket.id.is_share, turn.now + ticket.ask.limit + HOLD);
         Some(Granted {

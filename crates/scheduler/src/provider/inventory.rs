@@ -193,7 +193,7 @@ fn usable_gpus(demand: &Demand, matcher: &Matcher) -> impl Fn(Machine) -> u128 {
     }
 }
 
-/// The least that each machine of a demand could cost, of some machines that match it at sites with these prices.
+/// The least that a demand could cost, on some machines that match it at sites with these prices.
 pub fn least_rate<'a>(
     demand: &Demand,
     sites: impl Iterator<Item = (&'a SiteName, &'a PriceList, &'a [(&'a Shape, Vec<&'a SmolStr>)])>,
@@ -213,7 +213,9 @@ pub fn least_rate<'a>(
             }
         }
     }
-    pricing::needed_for(demand.machines, rates.into_iter())
+    pricing::cheapest_of(demand.machines, rates.into_iter())
+        .map(|(rate, count)| rate.times(count as u64))
+        .sum()
 }
 
 impl Inventory {

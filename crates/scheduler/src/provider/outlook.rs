@@ -230,6 +230,14 @@ impl Provider {
             {
                 return unknown(&format!("{busy} in use outside gridlore"));
             }
+            None if waiter.holds.is_empty()
+                && self.machines.is_kept_from(waiter)
+                && self.machines.has_room(&waiter.wants) =>
+            {
+                return unknown(
+                    "it has time to spare, and so leaves the last idle cores to urgent jobs",
+                );
+            }
             None if is_over_share && waiter.holds.is_empty() => {
                 return unknown("guests have all that they may have there");
             }
@@ -333,7 +341,13 @@ impl Provider {
     }
 
     /// What it would say to a ticket now.
-    pub fn bid(&self, now: Time, ask: &Ask) -> Result<Bid, String> {
+    pub(crate) fn bid(
+        &self,
+        now: Time,
+        home: &gridlore_model::SiteName,
+        ask: &Ask,
+        ledger: &crate::ledger::Ledger,
+    ) -> Result<Bid, String> {
         self.machines.inventory.policy.refusal(&self.site, ask).map_or(Ok(()), Err)?;
         let want = |demand: &Demand| {
             (self.machines.kind(&self.site, demand, ask.user.site != self.site), demand.machines)
@@ -344,6 +358,9 @@ impl Provider {
             || wants.iter().any(|(kind, count)| *count == 0 || each(kind).count() < *count as usize)
         {
             return Err("too few of the machines that it runs jobs on fit".into());
+        }
+        if let Some(credit) = self.credit(home, ledger) {
+            self.machines.check_credit(&wants, ask, (home, credit), now)?;
         }
         let (quote, length) =
             (self.machines.quote(&wants, self.machines.level.at(now)), ask.limit + GRACE + HOLD);

@@ -53,7 +53,7 @@ impl Level {
 }
 
 /// What a ticket is promised while it waits.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Quote {
     pub level: f64,
     /// On the cheapest machines that would do, and on the dearest that fit.
@@ -80,16 +80,22 @@ pub fn cheapest(tariff: &Tariff, need: Need) -> Rate {
 
 /// Of rates with their numbers of machines, the one that is needed to get `count` machines.
 pub fn needed_for(count: u32, rates: impl Iterator<Item = (Rate, usize)>) -> Rate {
-    let (mut rates, mut lacking): (Vec<_>, _) = (rates.collect(), count as usize);
-    rates.sort_unstable();
-    let used = rates.into_iter().take_while(|(_, machines)| {
-        let is_needed = lacking > 0;
-        lacking = lacking.saturating_sub(*machines);
-        is_needed
-    });
-    used.last().map_or(Rate::ZERO, |(rate, _)| rate)
+    cheapest_of(count, rates).last().map_or(Rate::ZERO, |(rate, _)| rate)
 }
 
+/// The `count` cheapest machines, as rising rates with their numbers.
+pub fn cheapest_of(
+    count: u32,
+    rates: impl Iterator<Item = (Rate, usize)>,
+) -> impl Iterator<Item = (Rate, usize)> {
+    let (mut rates, mut lacking): (Vec<_>, _) = (rates.collect(), count as usize);
+    rates.sort_unstable();
+    rates.into_iter().map_while(move |(rate, machines)| {
+        let taken = machines.min(lacking);
+        lacking -= taken;
+        (taken > 0).then_some((rate, taken))
+    })
+}
 impl Machines {
     fn tariff(&self, choice: &Choice) -> &Tariff {
         &self.all[choice.machines.start].tariff
@@ -122,6 +128,15 @@ impl Machines {
             rate: all(self.least_rates(wants)),
             dearest: all(wants.iter().map(|(kind, _)| dearest(kind).unwrap_or_default()).collect()),
         }
+    }
+
+    /// At today's prices, but for no more than was promised, even if the listed prices have risen.
+    pub fn quote_again(&self, wants: &Wants, promised: Option<Quote>, now: Time) -> Quote {
+        let level = self.level.at(now).min(promised.map_or(f64::MAX, |old| old.level));
+        let quote = self.quote(wants, level);
+        promised
+            .filter(|old| old.rate < quote.rate)
+            .map_or(quote, |old| self.quote(wants, level * old.rate.number() / quote.rate.number()))
     }
 
     /// Leaves out the machines and GPUs on which a job could cost more than `most`, which covers its quote.

@@ -67,8 +67,7 @@ impl Order {
 pub struct Filed {
     pub(crate) ticket: Ticket,
     pub(super) order: Order,
-    /// That of its quote.
-    pub(super) level: f64,
+    pub(super) quote: Option<Quote>,
     /// Under a batch system, its jobs there.
     pub(super) pilots: Vec<Serial>,
 }
@@ -109,7 +108,7 @@ impl Waiter {
         turn.save(Record::Ticket(Filed {
             ticket: self.ticket.clone(),
             order,
-            level: self.quote.level,
+            quote: Some(self.quote),
             pilots: Vec::new(),
         }));
         self.is_saved = true;
@@ -170,14 +169,14 @@ impl Queue {
             std::mem::replace(self, Self { stamp: self.stamp, ..Self::new(self.site.clone()) });
         let waiting = old.entries.into_iter().map(|(order, entry)| {
             let Waiter { ticket, from, is_saved, quote, .. } = *entry.waiter;
-            (ticket, order, from, is_saved, quote.level)
+            (ticket, order, from, is_saved, Some(quote))
         });
-        let restored = restored.into_iter().map(|Filed { ticket, order, level, .. }| {
-            (ticket, order, Some(Time::ZERO), true, level)
+        let restored = restored.into_iter().map(|Filed { ticket, order, quote, .. }| {
+            (ticket, order, Some(Time::ZERO), true, quote)
         });
-        for (ticket, order, from, is_saved, level) in waiting.chain(restored) {
+        for (ticket, order, from, is_saved, quote) in waiting.chain(restored) {
             let id = ticket.id.clone();
-            match self.admit(ticket, Some(level), machines, turn) {
+            match self.admit(ticket, quote, machines, turn) {
                 Some(waiter) => {
                     let told = is_saved.then_some(None);
                     self.insert(
@@ -196,7 +195,7 @@ impl Queue {
     fn admit(
         &self,
         ticket: Ticket,
-        promised: Option<f64>,
+        promised: Option<Quote>,
         machines: &mut Machines,
         turn: &mut Turn,
     ) -> Option<Waiter> {
@@ -321,6 +320,7 @@ impl Queue {
             return;
         }
         let quote = old.and_then(|old| self.entries.get(&old)).map(|entry| entry.waiter.quote);
+        let quote = quote.filter(|_| known.is_some_and(|known| known.ask == ticket.ask));
         let is_alike = |known: &Ticket| {
             known.ask == ticket.ask
                 && (known.most == ticket.most
@@ -352,9 +352,7 @@ impl Queue {
             }
             _ => {
                 old.into_iter().for_each(|old| self.remove(old, machines, turn));
-                let Some(waiter) =
-                    self.admit(ticket, quote.map(|quote| quote.level), machines, turn)
-                else {
+                let Some(waiter) = self.admit(ticket, quote, machines, turn) else {
                     return;
                 };
                 Box::new(waiter)

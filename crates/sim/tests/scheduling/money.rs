@@ -33,7 +33,9 @@ fn wishing(spec: Spec, prefer: Option<Preference>, budget: Option<f64>) -> Spec 
 /// What site 0 has been charged by a site, as each of the two has it.
 fn charged(cluster: &Cluster, by: usize) -> [f64; 2] {
     let ledger = |site: usize| cluster.sites[site].scheduler.as_ref().unwrap().ledger();
-    [0, by].map(|site| (ledger(site).charged(&name(0), &name(by)).number() * 100.0).round() / 100.0)
+    [0, by].map(|site| {
+        (ledger(site).between(&name(0), &name(by)).credits.number() * 100.0).round() / 100.0
+    })
 }
 
 #[test]
@@ -182,4 +184,58 @@ fn in_a_busy_market_at_most_half_as_many_deadlines_are_missed_as_under_grace() {
         );
         assert!([own, cost, time].iter().all(|each| each.over_budget == 0.0 && each.jobs > 1000.0));
     }
+}
+
+#[test]
+fn an_array_goes_to_the_cheap_site_and_does_not_spend_what_its_other_tasks_need() {
+    for (tasks, budget) in [(4, None), (24, Some(25.0))] {
+        let cluster = &mut market(&[4.0, 1.0], |_| ());
+        let id = submit(
+            cluster,
+            0,
+            wishing(Spec { array: Some(tasks), ..job((1, 0), HOUR) }, None, budget),
+        );
+        cluster.run_for(seconds(10 * HOUR));
+        assert_eq!(
+            (ending(cluster, &id), charged(cluster, 2)),
+            (Some(Ending::SUCCESS), [tasks.into(); 2])
+        );
+    }
+}
+
+#[test]
+fn a_job_waits_a_moment_for_a_much_cheaper_site_but_not_for_long() {
+    for (busy_for, start) in [(20, (20, 1)), (10 * HOUR, (2, 2))] {
+        let cluster = &mut market(&[1.0, 4.0], |_| ());
+        submit(cluster, 1, job((4, 0), busy_for));
+        cluster.run_for(seconds(2));
+        let id = submit(cluster, 0, job((1, 0), HOUR));
+        cluster.run_for(seconds(100));
+        assert_eq!(starts(cluster, &id), [start]);
+    }
+}
+
+#[test]
+fn a_waiting_job_keeps_its_quote_when_its_site_restarts_with_higher_prices() {
+    let cluster = &mut market(&[1.0], |_| ());
+    submit(cluster, 1, job((4, 0), 100));
+    submit(cluster, 0, job((1, 0), HOUR));
+    cluster.crash(1);
+    cluster.sites[1].inventory.policy.prices.usual.core = Some(credits(10.0));
+    cluster.start(1);
+    cluster.run_for(seconds(2 * HOUR));
+    assert_eq!(charged(cluster, 1), [1.0; 2]);
+}
+
+#[test]
+fn a_long_job_with_time_to_spare_leaves_the_last_cores_until_its_deadline_nears() {
+    let mut cluster = Cluster::new(0, &[8]);
+    cluster.start(0);
+    let cluster = &mut cluster;
+    (0..7).for_each(|_| drop(submit(cluster, 0, job((4, 0), 20 * HOUR))));
+    let mut long = job((4, 0), 2 * HOUR);
+    long.wishes.deadline = Some(seconds(4 * HOUR));
+    let jobs = [submit(cluster, 0, long), submit(cluster, 0, job((4, 0), 60))];
+    cluster.run_for(seconds(3 * HOUR));
+    assert_eq!(jobs.map(|job| started(cluster, &job)), [Some(HOUR), Some(0)]);
 }
