@@ -2,9 +2,11 @@
 
 mod job;
 mod sim;
+mod workflow;
 
 pub use job::{Job, Needs, begin};
 pub use sim::{Sim, SimFaults, SimMarket, SimNetwork, SimTrace};
+pub use workflow::{Goals, Plan as WorkflowPlan, Workflow};
 
 use clap::{Args, Parser, Subcommand};
 use gridlore_model::{SiteName, policy::Guests, units::parse_duration};
@@ -209,6 +211,9 @@ pub enum Command {
     },
     /// Stop a job, or take it out of the queue
     Cancel { id: String },
+    /// Plan and run graphs of tasks
+    #[command(subcommand)]
+    Workflow(Workflow),
     /// Run a federation on this host
     #[command(subcommand)]
     Testnet(Testnet),

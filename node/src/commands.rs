@@ -15,6 +15,7 @@ pub mod submission;
 pub mod terms;
 pub mod testnet;
 pub mod trace;
+pub mod workflow;
 
 use gridlore_formats::Source;
 use gridlore_service::{Context, Error, Result};

@@ -9,7 +9,7 @@ use arguments::{Arguments, Command};
 use clap::Parser;
 use commands::{
     autonomy, demo, files, find, jobs, knowledge, ledger, market, sim, site, sparql, submission,
-    terms, testnet, trace,
+    terms, testnet, trace, workflow,
 };
 use console::{Console, Exit};
 use gridlore_service::{Context, Folder, Result, api::Pause};
@@ -28,7 +28,11 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>) -> Result<Exit> {
+    if let Some(id) = workflow::subject(&command) {
+        return workflow::answer(console, &folder()?, id, &command);
+    }
     match command {
+        Command::Workflow(verb) => workflow::run(console, folder, verb),
         Command::Demo => demo::run(console),
         Command::Init { name, options } => site::init(console, &folder()?, name, &options),
         Command::Invite { name, expires } => site::invite(console, &folder()?, name, expires),

@@ -1,6 +1,7 @@
 //! Answers as text for people.
 
 pub mod explanation;
+pub mod gantt;
 pub mod jobs;
 pub mod ledger;
 pub mod machines;

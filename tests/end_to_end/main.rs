@@ -18,3 +18,4 @@ mod slurm;
 mod support;
 mod traces;
 mod wide;
+mod workflows;

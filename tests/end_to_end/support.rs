@@ -305,3 +305,15 @@ impl Drop for Testnet {
         self.control("down", &[]);
     }
 }
+
+/// A script beside the tests, under the Python that `tests/run` has given the clients' packages.
+pub fn python(script: &str) -> Option<Command> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let mut command = Command::new(root.join("target/clients/bin/python"));
+    command.arg(root.join("tests/end_to_end").join(script));
+    let is_there = Path::new(command.get_program()).exists();
+    if !is_there {
+        skip("the Python clients are not installed");
+    }
+    is_there.then_some(command)
+}

@@ -111,6 +111,8 @@ pub struct Extras {
     pub indexes: Vec<u32>,
     /// The words that run a command in the job's container.
     pub container: Vec<String>,
+    /// As a launch has them.
+    pub volumes: Vec<String>,
     /// Whether [`Attempts::inputs`] has its working folders.
     pub has_inputs: bool,
     /// These paths stay in its working folders until they have been taken.

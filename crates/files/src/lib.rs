@@ -12,7 +12,7 @@ mod store;
 mod unpack;
 
 pub use manifest::{Entry, Kind, Manifest, merge, relative};
-pub use pack::{Ignored, Origin, pack, size};
+pub use pack::{Ignored, Origin, cut, pack, seal, size};
 pub use snapshot::{Copied, Survey};
 pub use store::{RESERVE_BYTES, Store, free_bytes, is_full};
 pub use unpack::unpack;

@@ -98,6 +98,18 @@ impl Manifest {
             .flat_map(|entry| if let Kind::File(chunks) = &entry.kind { &chunks[..] } else { &[] })
     }
 
+    /// What is at or below these paths.
+    pub fn only(mut self, paths: &std::collections::HashSet<&str>) -> Self {
+        let is_named = |path: &str| {
+            path.match_indices('/')
+                .map(|(at, _)| &path[..at])
+                .chain([path, "."])
+                .any(|above| paths.contains(above))
+        };
+        self.entries.retain(|entry| is_named(&entry.path));
+        self
+    }
+
     /// Puts what `other` has at `path` in the place of what this has there, and makes sure that the folder is there.
     pub fn restore(&mut self, path: &str, other: Option<Self>) -> io::Result<()> {
         if let Some(other) = other {
@@ -129,7 +141,7 @@ impl Manifest {
         this.check().map(|()| this)
     }
 
-    pub(crate) fn check(&self) -> io::Result<()> {
+    pub fn check(&self) -> io::Result<()> {
         let kinds: HashMap<&str, &Kind> =
             self.entries.iter().map(|entry| (&*entry.path, &entry.kind)).collect();
         let is_sound = |Entry { path, kind, .. }: &&Entry| {

@@ -89,7 +89,7 @@ impl Origin<'_> {
     }
 }
 
-pub(crate) type Sink<'a> = &'a mut dyn FnMut(Chunk, &[u8]) -> io::Result<()>;
+pub type Sink<'a> = &'a mut dyn FnMut(Chunk, &[u8]) -> io::Result<()>;
 
 /// About how many bytes [`pack`] will read.
 pub fn size(root: &Path, paths: &[String], origin: Origin) -> u64 {
@@ -101,11 +101,7 @@ pub fn size(root: &Path, paths: &[String], origin: Origin) -> u64 {
         .sum()
 }
 
-pub(crate) fn cut(
-    mut reader: impl Read,
-    buffer: &mut Vec<u8>,
-    sink: Sink,
-) -> io::Result<Vec<Chunk>> {
+pub fn cut(mut reader: impl Read, buffer: &mut Vec<u8>, sink: Sink) -> io::Result<Vec<Chunk>> {
     let mut chunks = Vec::new();
     loop {
         buffer.clear();
@@ -220,7 +216,7 @@ pub fn pack(
 }
 
 /// Gives `sink` the chunks of the manifest.
-pub(crate) fn seal(entries: Vec<Entry>, sink: Sink) -> io::Result<Tree> {
+pub fn seal(entries: Vec<Entry>, sink: Sink) -> io::Result<Tree> {
     let manifest = Manifest { entries };
     let (listed, bytes) = (
         codec::encode(FORMAT, &manifest),

@@ -1,5 +1,7 @@
 //! HTTP, as a thin layer over the peer's API. Every request needs the site's bearer token.
 
+mod tes;
+
 use axum::{
     Router,
     extract::{Query, Request, State, rejection::QueryRejection},
@@ -20,22 +22,47 @@ pub async fn serve(peer: Arc<Peer>, listener: std::net::TcpListener) -> std::io:
         tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
     let routes = Router::new()
         .route("/api/v1/machines", get(machines))
-        .fallback(async || failure(StatusCode::NOT_FOUND, "there is nothing at this path"))
+        .nest("/ga4gh/tes/v1", tes::routes())
+        .fallback(async || Failure::missing("there is nothing at this path"))
         .layer(middleware::from_fn_with_state(peer.clone(), authorize));
     axum::serve(listener, routes.with_state(peer)).await
 }
 
-fn reply(status: StatusCode, body: &impl serde::Serialize) -> Response {
+struct Failure(StatusCode, String);
+
+type Outcome = Result<Response, Failure>;
+
+impl Failure {
+    fn missing(message: &str) -> Self {
+        Self(StatusCode::NOT_FOUND, message.into())
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(Error { kind, message }: Error) -> Self {
+        let status = match kind {
+            ErrorKind::BadInput => StatusCode::BAD_REQUEST,
+            ErrorKind::Failed => StatusCode::CONFLICT,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self(status, message)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.0, ok(&serde_json::json!({ "error": self.1 })).ok().unwrap_or_default())
+            .into_response()
+    }
+}
+
+fn ok(body: &impl serde::Serialize) -> Outcome {
     let headers =
         [(header::CONTENT_TYPE, "application/json"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    (status, headers, serde_json::to_vec(body).unwrap_or_default()).into_response()
+    Ok((headers, serde_json::to_vec(body).unwrap_or_default()).into_response())
 }
 
-fn failure(status: StatusCode, message: &str) -> Response {
-    reply(status, &serde_json::json!({ "error": message }))
-}
-
-async fn authorize(State(peer): State<Arc<Peer>>, request: Request, next: Next) -> Response {
+async fn authorize(State(peer): State<Arc<Peer>>, mut request: Request, next: Next) -> Response {
     let credentials = request
         .headers()
         .get(header::AUTHORIZATION)
@@ -45,11 +72,15 @@ async fn authorize(State(peer): State<Arc<Peer>>, request: Request, next: Next) 
             if scheme.eq_ignore_ascii_case("bearer")
                 && bool::from(token.trim().as_bytes().ct_eq(peer.token().as_bytes())) =>
         {
+            request.extensions_mut().insert(peer.own_caller());
             next.run(request).await
         }
         _ => {
             let message = "send the header `Authorization: Bearer TOKEN`; the token is in the site's file `http.token`";
-            ([(header::WWW_AUTHENTICATE, "Bearer")], failure(StatusCode::UNAUTHORIZED, message))
+            (
+                [(header::WWW_AUTHENTICATE, "Bearer")],
+                Failure(StatusCode::UNAUTHORIZED, message.into()),
+            )
                 .into_response()
         }
     }
@@ -68,22 +99,17 @@ struct MachinesQuery {
 async fn machines(
     State(peer): State<Arc<Peer>>,
     query: Result<Query<MachinesQuery>, QueryRejection>,
-) -> Response {
-    let MachinesQuery { condition, limit, why } = match query {
-        Ok(Query(query)) => query,
-        Err(rejection) => return failure(StatusCode::BAD_REQUEST, &rejection.body_text()),
-    };
-    match peer
-        .find(Find { condition: condition.unwrap_or("Machine".into()), limit, why, trace: false })
-        .await
-    {
-        Ok(answer) => reply(StatusCode::OK, &json::Found(&answer)),
-        Err(Error { kind: ErrorKind::BadInput, message }) => {
-            failure(StatusCode::BAD_REQUEST, &message)
-        }
-        Err(Error { kind: ErrorKind::Incomplete, message }) => {
-            failure(StatusCode::SERVICE_UNAVAILABLE, &message)
-        }
-        Err(Error { message, .. }) => failure(StatusCode::INTERNAL_SERVER_ERROR, &message),
-    }
+) -> Outcome {
+    let Query(MachinesQuery { condition, limit, why }) =
+        query.map_err(|rejection| Error::bad_input(rejection.body_text()))?;
+    ok(&json::Found(
+        &peer
+            .find(Find {
+                condition: condition.unwrap_or("Machine".into()),
+                limit,
+                why,
+                trace: false,
+            })
+            .await?,
+    ))
 }

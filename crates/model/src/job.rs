@@ -193,12 +193,27 @@ pub struct Launch {
     pub inputs: Option<Tree>,
     /// The paths to bring back from its working folder.
     pub outputs: Vec<String>,
-    /// The container to run it in, as the job would name it to the runtime.
+    /// The container to run it in, as the job would name it to the runtime. With an empty name it starts its own.
     pub image: Option<String>,
     /// The folder that is kept at its home, and restored for its next attempt.
     pub checkpoint: Option<String>,
     /// The names of the data sets that it reads.
     pub data: Vec<String>,
+    /// Further inputs, and folders that are made for it.
+    pub loans: Vec<Loan>,
+    pub folders: Vec<String>,
+    /// Names at the top of its sandbox that lead to those folders of `fs` in its working folder.
+    pub volumes: Vec<String>,
+}
+
+/// Some files of a tree that a site has.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loan {
+    pub site: SiteName,
+    pub tree: Tree,
+    pub paths: Vec<String>,
+    /// About how large they are.
+    pub bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ mod waiting;
 mod whole;
 
 pub use attempt::{Leg, Try};
-pub use job::{Job, Span, Spec, Submission, Tasks};
+pub use job::{Job, Part, Span, Spec, Submission, Tasks};
 pub use search::{Candidate, Candidates, Layout};
 pub use span::MAX_SPANNED_SITES;
 pub use utility::{Appraisal, Bid, Preference, Wishes};
@@ -515,7 +515,9 @@ impl Home {
             self.open.remove(&key);
             self.learn(&spec, &tried);
             self.reweigh(&spec, turn);
-            let has_outputs = !spec.launch.outputs.is_empty() && tried.started_at().is_some();
+            let has_outputs = spec.part.is_none()
+                && !spec.launch.outputs.is_empty()
+                && tried.started_at().is_some();
             turn.step.notes.extend(has_outputs.then(|| Note::Finished(self.attempt(key))));
         } else if tried.phase() != phase {
             self.open.entry(key).and_modify(|prompts| prompts.sent = 0);

@@ -1,5 +1,9 @@
 //! What can be asked of a site, and what it answers. Each request type names its reply.
 
+mod workflows;
+
+pub use workflows::*;
+
 use gridlore_discovery::{Coverage, Stamp, TraceStep};
 use gridlore_formats::{Problem, Source};
 use gridlore_knowledge::{sparql::Form, terms::Entry};
@@ -74,7 +78,12 @@ calls! {
     ReadChunks => Vec<ByteBuf>,
     SetBanned => Vec<Guests>,
     SetDrained => Vec<String>,
-    Leave => (),
+Leave => (),
+    Survey => Surveyed,
+    StartWorkflow => WorkflowStatus,
+    GetWorkflow => WorkflowStatus,
+    CancelWorkflow => WorkflowStatus,
+    ListWorkflows => Vec<WorkflowStatus>,
 }
 
 impl Request {
@@ -358,7 +367,7 @@ pub struct SparqlAnswer {
     pub body: Vec<u8>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Machines {
     Alike {
         condition: Option<String>,
@@ -371,7 +380,7 @@ pub enum Machines {
     Groups(Source),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Submit {
     /// The member that is to keep the job, if not the usual one.
     pub home: Option<SiteName>,
@@ -389,6 +398,32 @@ pub struct Submit {
     pub begin: Duration,
     /// Whether the job is cancelled when this connection closes.
     pub attached: bool,
+}
+
+impl Submit {
+    pub fn plain(
+        machines: Machines,
+        resources: Resources,
+        limit: Duration,
+        launch: Launch,
+    ) -> Self {
+        let (home, no_restart, wishes, array, throttle, retries, begin, attached) =
+            Default::default();
+        Self {
+            home,
+            no_restart,
+            wishes,
+            machines,
+            resources,
+            limit,
+            launch,
+            array,
+            throttle,
+            retries,
+            begin,
+            attached,
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

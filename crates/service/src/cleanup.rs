@@ -18,6 +18,7 @@ impl Peer {
         };
         let mut needed = self.scheduling.read(inputs).await;
         needed.extend(self.prune_checkpoints().await?);
+        needed.extend(self.workflow_files());
         let keep = self.settings.borrow().files.keep();
         self.files.spreading().retain(|key, spreading| {
             needed.contains(key) || spreading.since.is_some_and(|since| since.elapsed() < EVERY)
@@ -75,6 +76,10 @@ impl Peer {
             };
             self.blocking(prune).await?;
             self.trim_store().await?;
+            let peer = self.clone();
+            self.blocking(move |_| peer.resume_tasks(false))
+                .await
+                .unwrap_or_else(|error| tracing::warn!("{error}"));
             tokio::time::sleep(EVERY).await;
         }
     }

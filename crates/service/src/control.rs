@@ -19,7 +19,7 @@ use tokio::{
 };
 
 const MAX_ADMIN_REQUEST_BYTES: usize = gridlore_formats::MAX_SOURCE_BYTES + (32 << 20);
-const MAX_USER_REQUEST_BYTES: usize = 4 << 20;
+const MAX_USER_REQUEST_BYTES: usize = 64 << 20;
 /// Connections of accounts other than the site's own. Further ones are closed.
 const MAX_USER_CONNECTIONS: usize = 4096;
 
@@ -47,8 +47,11 @@ pub async fn read_frame<T: DeserializeOwned>(
 ) -> io::Result<T> {
     let mut header = [0; 4];
     stream.read_exact(&mut header).await?;
-    let mut body = vec![0; codec::frame_length(header, limit)?];
-    stream.read_exact(&mut body).await?;
+    // Memory is taken as the bytes come, and not on the header's word.
+    let (length, mut body) = (codec::frame_length(header, limit)?, Vec::new());
+    if stream.take(length as u64).read_to_end(&mut body).await? < length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
     Ok(codec::decode(format, &body)?)
 }
 
@@ -63,6 +66,16 @@ pub fn listen(folder: &Folder) -> Result<UnixListener> {
 }
 
 impl Peer {
+    /// The account that runs the peer.
+    pub fn own_caller(&self) -> Caller {
+        static ACCOUNT: std::sync::LazyLock<SmolStr> =
+            std::sync::LazyLock::new(|| account_name(rustix::process::geteuid().as_raw()));
+        Caller {
+            user: UserName { account: ACCOUNT.clone(), site: self.name().clone() },
+            is_admin: true,
+        }
+    }
+
     pub(crate) async fn serve_socket(self: Arc<Self>, listener: UnixListener) -> Result<()> {
         let (seats, own) =
             (Arc::new(Semaphore::new(MAX_USER_CONNECTIONS)), rustix::process::geteuid().as_raw());
@@ -123,7 +136,13 @@ impl Peer {
             };
             // A change is finished even if its caller leaves. Anything else is dropped then.
             let must_finish = request.is_for_admins()
-                || matches!(request, Request::Submit(_) | Request::Pause(_));
+                || matches!(
+                    request,
+                    Request::Submit(_)
+                        | Request::Pause(_)
+                        | Request::StartWorkflow(_)
+                        | Request::CancelWorkflow(_)
+                );
             let attaches = matches!(request, Request::Submit(api::Submit { attached: true, .. }));
             attached.extend(if let Request::Attach(api::Attach(id)) = &request {
                 Some(id.clone())
@@ -221,6 +240,19 @@ impl Peer {
             }
             Request::SetDrained(change) => {
                 encode_reply::<api::SetDrained>(self.set_drained(caller, change).await)
+            }
+            Request::Survey(kinds) => encode_reply::<api::Survey>(self.survey(caller, kinds).await),
+            Request::StartWorkflow(start) => {
+                encode_reply::<api::StartWorkflow>(self.start_workflow(caller, start).await)
+            }
+            Request::GetWorkflow(get) => {
+                encode_reply::<api::GetWorkflow>(self.get_workflow(caller, get).await)
+            }
+            Request::CancelWorkflow(cancel) => {
+                encode_reply::<api::CancelWorkflow>(self.cancel_workflow(caller, cancel).await)
+            }
+            Request::ListWorkflows(_) => {
+                encode_reply::<api::ListWorkflows>(self.list_workflows(caller).await)
             }
             Request::Leave(_) => encode_reply::<api::Leave>(self.leave(caller).await),
             Request::ReadOutput(read) => {

@@ -104,6 +104,7 @@ impl Peer {
         let usual = self.settings.borrow().jobs.home.clone();
         let home = match subject(&mut request) {
             Some(Subject::New(home)) => home.take().or(usual),
+            Some(Subject::Job(id)) if api::workflow_id(id).is_some() => None,
             Some(Subject::Job(id)) => {
                 id.trim().rsplit_once('-').map_or(usual, |(site, _)| site.parse().ok())
             }
@@ -281,7 +282,9 @@ impl Peer {
             let is_new = subject(&mut request)
                 .map(|subject| matches!(subject, Subject::New(_)))
                 .or(is_list.then_some(false));
-            let is_valid = caller.user.site == from
+            let is_job = !matches!(subject(&mut request), Some(Subject::Job(id)) if api::workflow_id(id).is_some());
+            let is_valid = is_job
+                && caller.user.site == from
                 && self.is_vouched(self.name(), &caller.user, std::slice::from_ref(&mandate));
             let accepted = match is_new.filter(|_| is_valid) {
                 Some(is_new) => self.accept_mandate(mandate, is_new).await,

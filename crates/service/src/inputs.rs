@@ -39,6 +39,12 @@ pub struct Spreading {
     pub since: Option<Instant>,
 }
 
+pub fn note_loans(launch: &gridlore_model::job::Launch, all: &mut Candidates) {
+    for Candidate { site, lacks, .. } in all.sites.iter_mut().filter(|_| !launch.loans.is_empty()) {
+        *lacks = launch.loans.iter().filter(|loan| loan.site != *site).map(|loan| loan.bytes).sum();
+    }
+}
+
 impl Files {
     pub fn spreading(&self) -> MutexGuard<'_, HashMap<(UserName, Tree), Spreading>> {
         crate::lock(&self.spreading)
@@ -145,6 +151,7 @@ impl Peer {
     }
 
     pub(crate) fn note_lacks(&self, spec: &Spec, all: &mut Candidates) {
+        note_loans(&spec.launch, all);
         let Some(tree) = &spec.launch.inputs else { return };
         let mut known = self.files.spreading();
         let spreading = known.entry((spec.ask.user.clone(), tree.clone())).or_default();
@@ -254,12 +261,15 @@ impl Peer {
         for tree in launch.inputs.iter().chain(checkpoints.iter().flatten()) {
             self.pull(&job.home, &user, Some(job.number), tree).await?;
         }
+        let borrowed = self.borrow_all(&launch, &user, job.number).await?;
         let owner = self.job_account(run);
         let unpack = move |peer: &Self| {
             peer.executor.attempts.make_root()?;
             let read =
                 |tree: Option<&Tree>| tree.map(|tree| peer.files.manifest(&user, tree)).transpose();
-            let inputs = read(launch.inputs.as_ref())?.unwrap_or_default();
+            let mut inputs = read(launch.inputs.as_ref())?.unwrap_or_default();
+            inputs.entries.extend(borrowed);
+            inputs.check()?;
             for (position, checkpoint) in checkpoints.iter().enumerate() {
                 let (work, mut manifest) = (working_folder(&folder, position), inputs.clone());
                 if let Some(path) = &launch.checkpoint {

@@ -398,3 +398,33 @@ pub fn info(info: &Info) -> Value {
         "users": info.users.iter().map(ToString::to_string).collect::<Value>(),
     })
 }
+
+pub fn task(task: &crate::api::TaskStatus) -> Value {
+    json!({
+        "name": task.name,
+        "state": task.state,
+        "reason": task.reason,
+        "job": task.job.as_ref().map(ToString::to_string),
+        "jobs": task.jobs,
+        "site": task.site,
+        "started": task.times[0].map(instant),
+        "ended": task.times[1].map(instant),
+    })
+}
+
+pub fn workflow(status: &crate::api::WorkflowStatus) -> Value {
+    json!({
+        "id": status.id,
+        "name": status.name,
+        "user": status.user.to_string(),
+        "state": status.state,
+        "reason": status.reason,
+        "counts": status.counts,
+        "submitted": instant(status.submitted),
+        "expected_end": status.expected_end.map(instant),
+        "ended": status.ended.map(instant),
+        "cost": status.cost.number(),
+        "plans": status.plans,
+        "tasks": status.tasks.iter().map(task).collect::<Value>(),
+    })
+}

@@ -65,7 +65,7 @@ impl Peer {
         self.blocking(work).await
     }
 
-    async fn left_at(
+    pub(crate) async fn left_at(
         self: Arc<Self>,
         site: SiteName,
         attempt: Attempt,
@@ -116,6 +116,9 @@ impl Peer {
         caller: &Caller,
         ListOutputs(id): ListOutputs,
     ) -> Result<Outputs> {
+        if crate::api::workflow_id(&id).is_some() {
+            return self.workflow_outputs(caller, &id).await;
+        }
         let (number, only) = self.job_number(caller, &id).await?;
         let look = move |scheduler: &Scheduler, _| {
             let job = scheduler.home().job(number).filter(|job| has_ended(job, only))?;
@@ -170,7 +173,10 @@ impl Peer {
         Ok(outputs)
     }
 
-    async fn owner(&self, caller: &Caller, id: &str) -> Result<UserName> {
+    async fn owner(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<UserName> {
+        if crate::api::workflow_id(id).is_some() {
+            return self.workflow_owner(caller, id).await;
+        }
         let (number, _) = self.job_number(caller, id).await?;
         let owner = self
             .scheduling

@@ -61,6 +61,7 @@ pub struct Peer {
     pub(crate) owner: Owner,
     pub(crate) checkpoints: Checkpoints,
     pub(crate) ranks: Ranks,
+    pub(crate) workflows: crate::workflows::Workflows,
     /// Locked for the whole of each change.
     pub(crate) knowledge: Mutex<Knowledge>,
     pub(crate) outline: watch::Sender<Outline>,
@@ -70,7 +71,7 @@ pub struct Peer {
     admitted: AtomicBool,
     saved_roster: std::sync::Mutex<Arc<Roster>>,
     token: String,
-    http: String,
+    pub(crate) http: String,
 }
 
 /// A peer that is serving.
@@ -161,6 +162,7 @@ impl Peer {
             owner: Owner::open(&site, &settings)?,
             checkpoints: Checkpoints::open(&site)?,
             ranks: Ranks::default(),
+            workflows: Default::default(),
             settings: watch::Sender::new(settings),
             knowledge: Mutex::default(),
             outline: watch::Sender::default(),
@@ -195,6 +197,8 @@ impl Peer {
                 .stay_reachable(key, move || crate::listen::advertised(&network_settings, bound))
                 .await {}
         });
+        peer.resume_workflows()?;
+        peer.resume_tasks(true)?;
         tasks.spawn(peer.clone().follow_imports());
         tasks.spawn(peer.clone().follow_candidates());
         tasks.spawn(peer.clone().keep_tidy());

@@ -32,7 +32,11 @@ pub fn visible(gpus: &[&Gpu]) -> String {
 }
 
 fn has_files(run: &Run) -> bool {
-    run.launch.inputs.is_some() || run.launch.checkpoint.is_some()
+    let launch = &run.launch;
+    launch.inputs.is_some()
+        || launch.checkpoint.is_some()
+        || !launch.loans.is_empty()
+        || !launch.folders.is_empty()
 }
 
 impl Peer {
@@ -108,6 +112,9 @@ impl Peer {
             .apptainer
             .as_ref()
             .map_or("apptainer".into(), |path| path.to_string_lossy());
+        if image.is_empty() {
+            return vec!["env".into(), format!("GRIDLORE_APPTAINER={program}")];
+        }
         let mut words = Vec::from([
             &*program,
             "--quiet",
@@ -228,6 +235,7 @@ impl Peer {
                     })
                     .collect(),
                 outputs: launch.outputs.clone(),
+                volumes: launch.volumes.clone(),
                 ..Extras::default()
             },
             attempt: attempt.clone(),

@@ -68,6 +68,7 @@ guests = []
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    pub tes: Tes,
     #[serde(deserialize_with = "version")]
     pub version: (),
     pub network: Network,
@@ -214,6 +215,14 @@ pub struct Discovery {
 pub struct Http {
     #[serde(deserialize_with = "loopback")]
     pub listen: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tes {
+    pub folders: Vec<std::path::PathBuf>,
+    pub urls: Vec<String>,
+    pub containers: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

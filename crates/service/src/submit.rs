@@ -44,6 +44,8 @@ fn check(
             .any(|path| gridlore_files::relative(path.as_ref()).as_ref() != Some(path))
         {
             "an output or a checkpoint is a path inside the working folder".into()
+        } else if !launch.loans.is_empty() {
+            "only a workflow's jobs take files from other sites".into()
         } else if launch.data.len() > MAX_DATA_SETS {
             format!("a job may read up to {MAX_DATA_SETS} data sets")
         } else if limit.is_zero() || *limit > MAX_TIME_LIMIT {

@@ -41,6 +41,8 @@ pub enum Request {
     Stage { user: UserName, tree: Tree, done: u64 },
     /// From a home: what the ranks of an attempt left at these paths.
     Outputs { attempt: Attempt, user: UserName, paths: Vec<String> },
+    /// From a site that is asked to lend files: whether `site` runs this job of the user's.
+    Runs { site: SiteName, user: UserName, job: u64 },
     /// From a home: which of these the site has.
     Holds { user: UserName, chunks: Vec<Chunk> },
     /// From a site that runs an attempt: pull this checkpoint for a moment, past the first `done` bytes.
@@ -194,7 +196,9 @@ impl Peer {
             || request.user().is_some_and(|user| self.is_vouched(from, user, mandate.as_slice()));
         match request {
             Request::Chunks { user, job, chunks }
-                if is_vouched || self.may_have_inputs(from, &user, job).await =>
+                if is_vouched
+                    || self.may_have_inputs(from, &user, job).await
+                    || self.may_borrow(from, &user, job).await =>
             {
                 self.read_stored(user, chunks).await.map(Reply::Chunks)
             }
@@ -210,6 +214,9 @@ impl Peer {
             }
             Request::Holds { user, chunks } if is_vouched => {
                 self.holds(user, chunks).await.map(Reply::Holds)
+            }
+            Request::Runs { site, user, job } => {
+                Ok(Reply::Holds(vec![self.may_have_inputs(&site, &user, Some(job)).await]))
             }
             Request::Keep { offer, done } => {
                 self.keep_checkpoint(from, offer, done).await.map(Reply::Staged)
@@ -291,7 +298,7 @@ impl Peer {
         Ok(())
     }
 
-    async fn pull_batch(
+    pub(crate) async fn pull_batch(
         self: Arc<Self>,
         site: SiteName,
         user: UserName,

@@ -7,7 +7,7 @@ pub mod faults;
 pub mod fleet;
 pub mod market;
 pub mod network;
-mod page;
+pub mod page;
 pub mod sites;
 pub mod trace;
 mod wire;

@@ -7,10 +7,12 @@ use fastrand::Rng;
 /// uses at least its least worth. This is the dual of the linear programme, found by multiplicative updates.
 pub fn weights(instance: &Instance) -> (Vec<f64>, f64) {
     let (tasks, count) = (instance.graph.nodes.len(), instance.processors.len());
-    let mut weights: Vec<f64> = instance.processors.iter().map(|processor| processor.speed).collect();
+    let mut weights: Vec<f64> =
+        instance.processors.iter().map(|processor| processor.speed).collect();
     let mut best = (weights.clone(), 0.0);
     // With speeds, the first guess is the answer.
-    let rounds = if instance.times.is_empty() { 1 } else { (20_000_000 / (tasks * count)).clamp(1, 1000) };
+    let rounds =
+        if instance.times.is_empty() { 1 } else { (20_000_000 / (tasks * count)).clamp(1, 1000) };
     for round in 0..rounds {
         let mut loads = vec![0.0; count];
         for task in 0..tasks {
@@ -18,7 +20,8 @@ pub fn weights(instance: &Instance) -> (Vec<f64>, f64) {
             let cheapest = (0..count).min_by(|a, b| worth(a).total_cmp(&worth(b))).unwrap_or(0);
             loads[cheapest] += instance.time(task, cheapest);
         }
-        let bound = loads.iter().zip(&weights).map(|(load, weight)| load * weight).sum::<f64>() / weights.iter().sum::<f64>();
+        let bound = loads.iter().zip(&weights).map(|(load, weight)| load * weight).sum::<f64>()
+            / weights.iter().sum::<f64>();
         if bound > best.1 {
             best = (weights.clone(), bound);
         }
@@ -58,8 +61,10 @@ impl Loads<'_> {
             for (to, other) in (0..self.loads.len()).map(|to| (to, None)).chain(swaps) {
                 let relief = time(task, full) - other.map_or(0.0, |other| time(other, full));
                 let burden = time(task, to) - other.map_or(0.0, |other| time(other, to));
-                if to != full && self.loads[full] - relief < most && self.loads[to] + burden < most {
-                    let waste = (self.weights[to] * burden - self.weights[full] * relief) / relief.sqrt();
+                if to != full && self.loads[full] - relief < most && self.loads[to] + burden < most
+                {
+                    let waste =
+                        (self.weights[to] * burden - self.weights[full] * relief) / relief.sqrt();
                     if best.is_none_or(|(least, _)| waste < least) {
                         best = Some((waste, (task, to, other)));
                     }
@@ -73,7 +78,8 @@ impl Loads<'_> {
     }
 
     fn plan(&self) -> Plan {
-        let mut free: Vec<f64> = self.instance.processors.iter().map(|processor| processor.ready).collect();
+        let mut free: Vec<f64> =
+            self.instance.processors.iter().map(|processor| processor.ready).collect();
         let slots = self.on.iter().enumerate().map(|(task, &processor)| {
             let start = free[processor];
             free[processor] += self.instance.time(task, processor);
@@ -86,13 +92,16 @@ impl Loads<'_> {
 pub fn search(instance: &Instance, mut best: Plan, mut steps: f64, random: &mut Rng) -> Plan {
     let ((weights, bound), count) = (weights(instance), instance.processors.len());
     let mut order = instance.graph.order.clone();
-    let least = |task: usize| (0..count).map(|on| weights[on] * instance.time(task, on)).fold(f64::INFINITY, f64::min);
+    let least = |task: usize| {
+        (0..count).map(|on| weights[on] * instance.time(task, on)).fold(f64::INFINITY, f64::min)
+    };
     order.sort_by_cached_key(|task| std::cmp::Reverse(least(*task).to_bits()));
     while steps > 0.0 && best.makespan > bound * (1.0 + 1e-9) {
         let loads = instance.processors.iter().map(|processor| processor.ready).collect();
         let mut state = Loads { instance, weights: &weights, on: vec![0; order.len()], loads };
         // Large tasks go first, each about where it is worth least, unless that is full.
-        let (noise, room) = (0.05 * random.f64(), bound + (best.makespan - bound) * 2.0 * random.f64());
+        let (noise, room) =
+            (0.05 * random.f64(), bound + (best.makespan - bound) * 2.0 * random.f64());
         for &task in &order {
             let options = (0..count).map(|on| {
                 let (time, luck) = (instance.time(task, on), 1.0 + noise * random.f64());

@@ -38,11 +38,13 @@ impl Graph {
         for (task, node) in nodes.iter_mut().enumerate() {
             node.parents.sort_by_key(|(parent, _)| *parent);
             let alike = node.parents.chunk_by(|a, b| a.0 == b.0);
-            node.parents = alike.map(|all| (all[0].0, all.iter().map(|edge| edge.1).sum())).collect();
+            node.parents =
+                alike.map(|all| (all[0].0, all.iter().map(|edge| edge.1).sum())).collect();
             node.parents.iter().for_each(|(parent, bytes)| children[*parent].push((task, *bytes)));
         }
         let mut lacking: Vec<usize> = nodes.iter().map(|node| node.parents.len()).collect();
-        let (mut order, mut done): (Vec<usize>, _) = ((0..nodes.len()).filter(|task| lacking[*task] == 0).collect(), 0);
+        let (mut order, mut done): (Vec<usize>, _) =
+            ((0..nodes.len()).filter(|task| lacking[*task] == 0).collect(), 0);
         while let Some(&task) = order.get(done) {
             done += 1;
             for (child, _) in &children[task] {
@@ -53,7 +55,9 @@ impl Graph {
         let Some(stuck) = lacking.iter().position(|count| *count > 0) else {
             return Ok(Self { nodes, children, order });
         };
-        let back = |task: &usize| nodes[*task].parents.iter().map(|edge| edge.0).find(|parent| lacking[*parent] > 0);
+        let back = |task: &usize| {
+            nodes[*task].parents.iter().map(|edge| edge.0).find(|parent| lacking[*parent] > 0)
+        };
         let first = std::iter::successors(Some(stuck), back).nth(nodes.len()).unwrap_or(stuck);
         let rest = std::iter::successors(back(&first), back).take_while(|task| *task != first);
         let names = [first].into_iter().chain(rest).map(|task| format!("`{}`", nodes[task].id));

@@ -79,7 +79,11 @@ pub struct Plan {
 impl Instance {
     /// One processor for each speed, each a site of its own.
     pub fn stated(graph: Graph, speeds: &[f64], bandwidth: f64) -> Self {
-        let processors = speeds.iter().zip(0..).map(|(speed, site)| Processor { site, speed: *speed, ready: 0.0 });
+        let processors = speeds.iter().zip(0..).map(|(speed, site)| Processor {
+            site,
+            speed: *speed,
+            ready: 0.0,
+        });
         let (times, rates, deadline, budget) = Default::default();
         Self { graph, processors: processors.collect(), bandwidth, times, rates, deadline, budget }
     }
@@ -97,7 +101,9 @@ impl Instance {
     }
 
     fn rate(&self, task: usize, processor: usize) -> Option<f64> {
-        self.rates.get(self.graph.nodes[task].kind).map_or(Some(0.0), |row| row[self.processors[processor].site])
+        self.rates
+            .get(self.graph.nodes[task].kind)
+            .map_or(Some(0.0), |row| row[self.processors[processor].site])
     }
 
     /// Infinite where it cannot run.
@@ -128,19 +134,23 @@ impl Instance {
     }
 
     pub(crate) fn plan_of(&self, slots: Vec<Slot>) -> Plan {
-        let cost = slots.iter().enumerate().map(|(task, slot)| self.cost(task, slot.processor)).sum();
+        let cost =
+            slots.iter().enumerate().map(|(task, slot)| self.cost(task, slot.processor)).sum();
         Plan { makespan: slots.iter().map(|slot| slot.end).fold(0.0, f64::max), cost, slots }
     }
 
     pub(crate) fn minds_cost(&self) -> bool {
-        (self.budget.is_some() || self.deadline.is_some()) && self.rates.iter().flatten().flatten().any(|rate| *rate > 0.0)
+        (self.budget.is_some() || self.deadline.is_some())
+            && self.rates.iter().flatten().flatten().any(|rate| *rate > 0.0)
     }
 
     /// Lower is better. The budget comes first. Within a deadline the cheaper plan wins, and else the shorter.
     pub(crate) fn score(&self, makespan: f64, cost: f64) -> (u8, f64) {
         match self.deadline {
             _ if self.budget.is_some_and(|budget| budget < cost) => (2, cost),
-            Some(deadline) if makespan <= deadline => (0, (cost + 1e-9) * (1.0 + 0.01 * makespan / deadline)),
+            Some(deadline) if makespan <= deadline => {
+                (0, (cost + 1e-9) * (1.0 + 0.01 * makespan / deadline))
+            }
             _ => (1, makespan),
         }
     }
@@ -150,15 +160,23 @@ impl Instance {
     }
 
     fn is_independent(&self) -> bool {
-        !self.minds_cost() && self.graph.nodes.iter().all(|node| node.parents.is_empty() && node.given.is_empty())
+        !self.minds_cost()
+            && self.graph.nodes.iter().all(|node| node.parents.is_empty() && node.given.is_empty())
     }
 
     /// No plan is shorter: the longest chain at the best speeds, or all work shared out perfectly.
     pub fn lower_bound(&self) -> f64 {
         let mut ends = vec![0.0; self.graph.nodes.len()];
         for &task in &self.graph.order {
-            let least = (0..self.processors.len()).map(|on| self.time(task, on)).fold(f64::INFINITY, f64::min);
-            ends[task] = least + self.graph.nodes[task].parents.iter().map(|edge| ends[edge.0]).fold(0.0, f64::max);
+            let least = (0..self.processors.len())
+                .map(|on| self.time(task, on))
+                .fold(f64::INFINITY, f64::min);
+            ends[task] = least
+                + self.graph.nodes[task]
+                    .parents
+                    .iter()
+                    .map(|edge| ends[edge.0])
+                    .fold(0.0, f64::max);
         }
         ends.into_iter().fold(balancing::weights(self).1, f64::max)
     }
@@ -175,13 +193,22 @@ impl Instance {
         let search = |thread: u64| {
             let random = &mut Rng::with_seed(seed.wrapping_mul(THREADS).wrapping_add(thread));
             // Min-Min's time grows with the square of the tasks.
-            let is_quick = tasks * tasks * self.processors.len() as f64 <= 4.0 * steps.max(effort * MAX_STEPS);
-            let first = if thread == 1 && is_quick { lists::min_min(self) } else { lists::heft(self) };
-            if self.is_independent() { balancing::search(self, first, steps, random) } else { annealing::search(self, first, steps, random) }
+            let is_quick =
+                tasks * tasks * self.processors.len() as f64 <= 4.0 * steps.max(effort * MAX_STEPS);
+            let first =
+                if thread == 1 && is_quick { lists::min_min(self) } else { lists::heft(self) };
+            if self.is_independent() {
+                balancing::search(self, first, steps, random)
+            } else {
+                annealing::search(self, first, steps, random)
+            }
         };
         std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..THREADS).map(|thread| scope.spawn(move || search(thread))).collect();
-            let plans = threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            let threads: Vec<_> =
+                (0..THREADS).map(|thread| scope.spawn(move || search(thread))).collect();
+            let plans = threads.into_iter().map(|thread| {
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
             plans.reduce(|a, b| self.better(a, b)).unwrap_or_default()
         })
     }

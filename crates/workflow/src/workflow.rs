@@ -75,30 +75,65 @@ impl Step {
 impl Workflow {
     /// What must be in the user's folder, with a step that reads it.
     pub fn sources(&self) -> std::collections::BTreeMap<&str, &Step> {
-        let all = self.steps.iter().rev().flat_map(|step| step.inputs.iter().map(move |input| (input, step)));
-        all.filter(|((_, maker), _)| maker.is_none()).map(|((path, _), step)| (&**path, step)).collect()
+        let all = self
+            .steps
+            .iter()
+            .rev()
+            .flat_map(|step| step.inputs.iter().map(move |input| (input, step)));
+        all.filter(|((_, maker), _)| maker.is_none())
+            .map(|((path, _), step)| (&**path, step))
+            .collect()
+    }
+
+    /// Each of its needs, with a task that has them and how many do.
+    pub fn kinds(&self) -> Vec<(Needs, String, usize)> {
+        let mut kinds: Vec<_> =
+            self.needs.iter().map(|needs| (needs.clone(), String::new(), 0)).collect();
+        for step in &self.steps {
+            let (_, name, count) = &mut kinds[step.kind];
+            if *count == 0 {
+                *name = step.name();
+            }
+            *count += 1;
+        }
+        kinds
     }
 
     pub fn estimate(&self, step: &Step) -> f64 {
-        step.estimate.map_or(self.needs[step.kind].limit.as_secs_f64() * USUAL_SHARE, |time| time.as_secs_f64())
+        step.estimate.map_or(self.needs[step.kind].limit.as_secs_f64() * USUAL_SHARE, |time| {
+            time.as_secs_f64()
+        })
     }
 
     /// Going by its own estimates. It also checks what has come from another process.
     pub fn graph(&self) -> Result<Graph, String> {
         let is_sound = |step: &Step| {
-            step.makers().chain(step.after.iter().copied()).chain([step.family]).all(|other| other < self.steps.len())
-                && self.needs.get(step.kind).is_some_and(|needs| needs.groups.len() == step.tasks.len())
+            step.makers()
+                .chain(step.after.iter().copied())
+                .chain([step.family])
+                .all(|other| other < self.steps.len())
+                && self
+                    .needs
+                    .get(step.kind)
+                    .is_some_and(|needs| needs.groups.len() == step.tasks.len())
                 && !step.tasks.is_empty()
                 && step.tasks.iter().all(|task| !task.command.is_empty())
         };
         if !self.steps.iter().all(is_sound) || !self.bandwidth.is_normal() || self.bandwidth < 0.0 {
             return Err("the workflow is not valid".into());
         }
-        let share = |maker: usize| self.steps[maker].size.unwrap_or(0) as f64 / self.steps[maker].outputs.len().max(1) as f64;
+        let share = |maker: usize| {
+            self.steps[maker].size.unwrap_or(0) as f64
+                / self.steps[maker].outputs.len().max(1) as f64
+        };
         let node = |step: &Step| Node {
             id: step.name(),
             work: self.estimate(step),
-            parents: step.makers().map(|maker| (maker, share(maker))).chain(step.after.iter().map(|other| (*other, 0.0))).collect(),
+            parents: step
+                .makers()
+                .map(|maker| (maker, share(maker)))
+                .chain(step.after.iter().map(|other| (*other, 0.0)))
+                .collect(),
             given: Vec::new(),
             kind: step.kind,
         };

@@ -31,17 +31,33 @@ command = "true"
 fn lists_fan_out_and_gather_and_their_values_stay_text() {
     let workflow = read(FAN).unwrap();
     let [.., split, _, join, count] = &workflow.steps[..] else { panic!() };
-    assert_eq!(split.tasks[0].command[2], "awk '{print}' 'in/b; rm x' > 'parts/b; rm x.1' # ${sample}");
-    assert_eq!(join.tasks[0].command, ["cat", "parts/b; rm x.0", "parts/b; rm x.1", "-o=b; rm x.all"]);
-    assert_eq!((join.makers().collect::<Vec<_>>(), count.makers().count(), &count.after[..]), (vec![2, 3], 4, &[4, 5][..]));
-    assert_eq!((split.results.len(), &join.results[..], workflow.sources().len()), (0, &["b; rm x.all".to_owned()][..], 2));
+    assert_eq!(
+        split.tasks[0].command[2],
+        "awk '{print}' 'in/b; rm x' > 'parts/b; rm x.1' # ${sample}"
+    );
+    assert_eq!(
+        join.tasks[0].command,
+        ["cat", "parts/b; rm x.0", "parts/b; rm x.1", "-o=b; rm x.all"]
+    );
+    assert_eq!(
+        (join.makers().collect::<Vec<_>>(), count.makers().count(), &count.after[..]),
+        (vec![2, 3], 4, &[4, 5][..])
+    );
+    assert_eq!(
+        (split.results.len(), &join.results[..], workflow.sources().len()),
+        (0, &["b; rm x.all".to_owned()][..], 2)
+    );
     assert_eq!(read(&format!("\u{feff}{}", FAN.replace('\n', "\r\n"))), Ok(workflow));
 }
 
 #[test]
 fn mistakes_are_named_with_their_place() {
     let cases = [
-        ("in/{sample}", "in/{sampel}", "w.toml:5: task `split`: `in/{sampel}` names no list; did you mean"),
+        (
+            "in/{sample}",
+            "in/{sampel}",
+            "w.toml:5: task `split`: `in/{sampel}` names no list; did you mean",
+        ),
         ("in/{sample}", "{sample}.all", "in a cycle: `"),
         ("in/{sample}", "../x", "must be below"),
         ("[\"{sample}.all\"]", "'all'", "`join.a` and `join.b; rm x` both make all"),

@@ -166,7 +166,7 @@ fn tasks(text: &str) -> Result<u32, String> {
     ))
 }
 
-fn credits(text: &str) -> Result<Credits, String> {
+pub fn credits(text: &str) -> Result<Credits, String> {
     Credits::new(text.trim().parse().unwrap_or(f64::NAN))
 }
 

@@ -119,22 +119,22 @@ pub fn receive(console: &Console, client: &mut Client, id: &str) -> Result<(Vec<
     let (mut progress, mut before) =
         (Progress::new(format!("fetching {} of outputs", format_size(total))), 0);
     let (mut manifests, mut read): (Vec<_>, HashMap<Tree, Manifest>) = Default::default();
+    let wanted = paths.iter().map(String::as_str).collect();
     for (label, site, tree) in trees {
         let (from, show) = (before, &mut progress);
         before += tree.bytes;
         if !read.contains_key(&tree) {
-            let mut manifest = bring(console, client, (id, &site, &tree), &mut |done| {
+            let manifest = bring(console, client, (id, &site, &tree), &mut |done| {
                 show.show((from + done) as f64 / total.max(1) as f64)
             })?;
             // Another site gets to write only what was asked of it.
-            manifest.entries.retain(|entry| paths.iter().any(|path| entry.is_within(path)));
-            read.insert(tree.clone(), manifest);
+            read.insert(tree.clone(), manifest.only(&wanted));
         }
         manifests.push((label, read[&tree].clone()));
     }
-    let is_absent = |path: &&String| {
-        !read.values().flat_map(|manifest| &manifest.entries).any(|entry| entry.is_within(path))
-    };
+    let entries = read.values().flat_map(|manifest| &manifest.entries);
+    let present: std::collections::HashSet<&str> = entries.map(|entry| &*entry.path).collect();
+    let is_absent = |path: &&String| !present.contains(path.as_str());
     let absent: Vec<_> = paths
         .iter()
         .filter(|path| *path != "." && gaps.is_empty())

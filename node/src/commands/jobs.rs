@@ -32,7 +32,8 @@ pub fn run(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
     let mut client = Client::new(folder);
     let has_outputs = !job.output.is_empty();
     let (id, _) = super::submission::send(console, &mut client, job, true)?;
-    let (status, _) = stream(console, &mut client, &id, true, true)?;
+    let (status, _, json) = stream(console, &mut client, &id, true, true)?;
+    console.result(|| json, String::new);
     let is_plain = status.tasks.is_none() && status.machines == 1;
     match status.ending() {
         // The cause of a failed start is the job's own first line of output.
@@ -57,7 +58,8 @@ pub fn run(console: &Console, folder: &Folder, job: Job) -> Result<Exit> {
 }
 
 pub fn logs(console: &Console, folder: &Folder, id: &str, follow: bool) -> Result<Exit> {
-    let (_, is_whole) = stream(console, &mut Client::new(folder), id, follow, false)?;
+    let (_, is_whole, json) = stream(console, &mut Client::new(folder), id, follow, false)?;
+    console.result(|| json, String::new);
     Ok(if is_whole { Exit::SUCCESS } else { Exit::INCOMPLETE })
 }
 
@@ -149,14 +151,14 @@ pub fn exec(
         }
     }
 }
-/// Passes a job's output on. Also says whether that was all of it.
-fn stream(
+/// Passes a job's output on. Also says whether that was all of it, and gives what `--json` prints.
+pub fn stream(
     console: &Console,
     client: &mut Client,
     id: &str,
     follow: bool,
     is_run: bool,
-) -> Result<(JobStatus, bool)> {
+) -> Result<(JobStatus, bool, Value)> {
     let (mut cursor, mut kept, mut all_gaps) =
         (Cursor::default(), Streams::default(), BTreeSet::new());
     let (mut said, mut say_at) = (None, Instant::now() + FIRST_NEWS);
@@ -196,15 +198,10 @@ fn stream(
         }
     }
     let status = status(client)?;
-    let json = || {
-        let mut json = kept.with(json::job(&status));
-        json["complete"] = all_gaps.is_empty().into();
-        json
-    };
-    console.result(json, String::new);
-    Ok((status, all_gaps.is_empty()))
+    let mut json = kept.with(json::job(&status));
+    json["complete"] = all_gaps.is_empty().into();
+    Ok((status, all_gaps.is_empty(), json))
 }
-
 pub fn list(console: &Console, folder: &Folder, all: bool) -> Result<Exit> {
     let Jobs { jobs, gaps } = Client::new(folder).call(ListJobs {
         most_ended: if all || console.json { usize::MAX } else { ENDED_LISTED },

@@ -144,6 +144,7 @@ fn request(console: &Console, client: &mut Client, mut job: Job, attached: bool)
         image: job.image,
         checkpoint: job.checkpoint,
         data: job.data,
+        ..Launch::default()
     };
     let (throttle, retries) = (batch.throttle, job.retries);
     let wishes = Wishes {

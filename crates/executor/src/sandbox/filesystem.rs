@@ -203,6 +203,10 @@ pub fn enter(setting: &Setting) -> io::Result<Option<OwnedFd>> {
             fs::create_dir_all(root.at(folder))?;
         }
     }
+    // Last, so that nothing above follows them. A name that is taken stays as it is.
+    for name in work.extras.volumes.iter().filter(|name| !name.contains('/')) {
+        let _ = symlink(format!("{WORK}/fs/{name}"), root.at(name));
+    }
     std::env::set_current_dir(&root.0)?;
     context(&root.0, rustix::process::pivot_root(".", "."))?;
     mount::unmount(".", UnmountFlags::DETACH)?;

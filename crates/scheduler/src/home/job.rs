@@ -41,6 +41,17 @@ pub struct Spec {
     pub span: Option<Span>,
     /// For a request for groups, what must hold between a machine of each and one of each.
     pub bounds: Option<Vec<Vec<Bounds>>>,
+    pub part: Option<Part>,
+    /// The only site that it queues at for a while, if that takes it.
+    pub favourite: Option<(gridlore_model::SiteName, Duration)>,
+}
+
+/// Which of a workflow's jobs a job is. Its outputs stay where they are made.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    pub workflow: u64,
+    pub step: u32,
+    pub round: u32,
 }
 
 impl Spec {
@@ -55,6 +66,8 @@ impl Spec {
             throttle,
             retries,
             no_restart: false,
+            part: None,
+            favourite: None,
             wishes: Wishes::default(),
             least_rate: Rate::ZERO,
             begin,
@@ -228,6 +241,10 @@ impl Job {
     }
     pub fn is_waiting(&self) -> bool {
         self.tasks.waiting > 0 && self.submission.cancelled.is_none()
+    }
+
+    pub fn committed(&self) -> Credits {
+        self.committed
     }
 
     /// What its budget has left to commit.

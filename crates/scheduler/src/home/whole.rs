@@ -93,6 +93,17 @@ impl Whole {
             .filter_map(|(site, rate, start)| search.rival_rate(site, rate, start, turn.now));
         rivals.fold(most.min(search.most()), Rate::min)
     }
+    /// The one site that it queues at for now, and until when.
+    fn favourite<'a>(&self, search: &'a Search, turn: &Turn) -> Option<(&'a SiteName, Time)> {
+        let (site, lasting) = search.spec.favourite.as_ref()?;
+        let is_usable = search.whole_sites().any(|other| other.site == *site && !other.is_paused)
+            && !self.filings.iter().any(|filing| filing.site == *site && filing.is_refused())
+            && !search.avoids(site, turn.now)
+            && turn.silence(site) < SILENT;
+        Some((site, search.submitted + *lasting))
+            .filter(|(_, until)| is_usable && turn.now < *until)
+    }
+
     /// Adds tickets: at the sites that should be of most use, and among those at home and at others drawn by size.
     fn widen(&mut self, search: &Search, turn: &mut Turn) {
         let is_open =
@@ -101,8 +112,10 @@ impl Whole {
         if room == 0 || self.filings.len() >= 2 * MAX_TICKETS {
             return;
         }
+        let favourite = self.favourite(search, turn);
         let is_new = |site: &&Candidate| {
-            self.filings.iter().all(|filing| filing.site != site.site)
+            favourite.is_none_or(|(only, _)| *only == site.site)
+                && self.filings.iter().all(|filing| filing.site != site.site)
                 && !search.avoids(&site.site, turn.now)
         };
         let mut new: Vec<&Candidate> = search.whole_sites().filter(is_new).collect();
@@ -242,6 +255,7 @@ impl Whole {
             self.copies = copies;
             self.filings.iter_mut().for_each(|filing| filing.revise(turn));
         }
+        let loyal_until = self.favourite(search, turn).map(|(_, until)| until);
         let ages = self.age(search, turn);
         let terms = search.spec.array.map_or(Terms::Once, |_| Terms::Standing(self.copies));
         let renewals = self.filings.iter_mut().map(|filing| {
@@ -263,6 +277,7 @@ impl Whole {
         let changes = [
             strategy.until,
             promised,
+            loyal_until,
             quotes_due.filter(|due| now < *due),
             search.records.next_pardon(now),
         ];

@@ -86,7 +86,10 @@ impl<'de> Deserialize<'de> for Words {
             Value::Array(all) => (all, true),
             one => (vec![one], false),
         };
-        Ok(Self { all: all.into_iter().map(word).collect::<Result<_, _>>().map_err(Error::custom)?, is_list })
+        Ok(Self {
+            all: all.into_iter().map(word).collect::<Result<_, _>>().map_err(Error::custom)?,
+            is_list,
+        })
     }
 }
 
@@ -94,9 +97,15 @@ impl<'de> Deserialize<'de> for List {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let most = crate::MAX_TASKS;
         match Value::deserialize(input)? {
-            Value::Integer(count) if (1..=most as i64).contains(&count) => Ok(Self((0..count).map(|index| index.to_string()).collect())),
-            Value::Array(all) if !all.is_empty() => all.into_iter().map(word).collect::<Result<_, _>>().map(Self).map_err(Error::custom),
-            _ => Err(Error::custom(format!("a list is some values, such as [\"a\", \"b\"], or a count from 1 to {most}"))),
+            Value::Integer(count) if (1..=most as i64).contains(&count) => {
+                Ok(Self((0..count).map(|index| index.to_string()).collect()))
+            }
+            Value::Array(all) if !all.is_empty() => {
+                all.into_iter().map(word).collect::<Result<_, _>>().map(Self).map_err(Error::custom)
+            }
+            _ => Err(Error::custom(format!(
+                "a list is some values, such as [\"a\", \"b\"], or a count from 1 to {most}"
+            ))),
         }
     }
 }
