@@ -15,7 +15,15 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 /// Pool machines across sites with no central server, and find them by meaning.
 #[derive(Parser)]
-#[command(name = "gridlore", version)]
+#[command(
+    name = "gridlore",
+    version,
+    after_help = "Examples:
+  gridlore demo
+  gridlore init lyon && gridlore node
+  gridlore find 'gpus >= 4 and gpu is Ampere+'
+  gridlore run --gpus 1 --input . -- python3 train.py"
+)]
 pub struct Arguments {
     /// The site's folder [default: $XDG_DATA_HOME/gridlore]
     #[arg(long, global = true, env = "GRIDLORE_DIR", display_order = 100)]
@@ -161,6 +169,9 @@ pub enum Command {
   gridlore run --array 100 --retries 2 -- sh -c 'echo $GRIDLORE_INDEX'")]
     Run(Job),
     /// Queue a command or a batch script, and print its id
+    #[command(after_help = "Examples:
+  gridlore submit --gpus 1 --time 20h --input . --checkpoint runs -- uv run train.py
+  gridlore submit job.sbatch")]
     Submit(Job),
     /// Show each site's use, queue and prices
     Sites,
@@ -211,6 +222,25 @@ pub enum Command {
     },
     /// Stop a job, or take it out of the queue
     Cancel { id: String },
+    /// Open the site's web page, signed in as you
+    Web {
+        /// Only print its address
+        #[arg(long)]
+        no_open: bool,
+    },
+    /// Make and revoke your tokens for HTTP and LDAP
+    #[command(subcommand)]
+    Token(Token),
+    /// Print completions for a shell
+    #[command(
+        after_help = "Example:\n  gridlore completions bash > ~/.local/share/bash-completion/completions/gridlore"
+    )]
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, or write one for each command into a folder
+    #[command(
+        after_help = "Examples:\n  gridlore man | man -l -\n  gridlore man ~/.local/share/man/man1"
+    )]
+    Man { folder: Option<PathBuf> },
     /// Plan and run graphs of tasks
     #[command(subcommand)]
     Workflow(Workflow),
@@ -230,6 +260,25 @@ pub enum Command {
         #[arg(value_parser = parse_duration)]
         patience: Duration,
     },
+}
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Print a new token, which acts as you
+    Create {
+        /// To know it by
+        name: Option<String>,
+        /// It can change nothing
+        #[arg(long)]
+        read_only: bool,
+        /// How long it is good for [default: until it is revoked]
+        #[arg(long, value_parser = parse_duration, value_name = "TIME")]
+        expires: Option<Duration>,
+    },
+    /// List your tokens, or as the admin everyone's
+    List,
+    /// End a token, by the id that `list` shows
+    Revoke { id: String },
 }
 
 #[derive(Args)]

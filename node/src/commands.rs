@@ -1,5 +1,6 @@
 //! One module for each family of commands. Each turns arguments into a request, and shows the answer.
 
+pub mod access;
 pub mod autonomy;
 pub mod demo;
 pub mod files;

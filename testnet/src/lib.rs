@@ -128,6 +128,7 @@ pub struct Status {
     pub state: &'static str,
     pub is_cut_off: bool,
     pub http: Option<String>,
+    pub ldap: Option<String>,
     pub token: Option<String>,
 }
 
@@ -386,6 +387,7 @@ impl Testnet {
                 pid,
                 state,
                 is_cut_off: self.manifest.partition.contains(site),
+                ldap: info.as_ref().map(|info| info.ldap.clone()),
                 http: info.and_then(|info| info.http),
                 token: folder.token().ok(),
                 folder,

@@ -17,8 +17,9 @@ const MACHINES: usize = 100_000;
 const SITES: usize = 32;
 const SEED: u64 = 2027;
 
-const PARTS: [(&str, fn()); 9] = [
+const PARTS: [(&str, fn()); 10] = [
     ("rivals", rivals::run),
+    ("ldap", rivals::directories),
     ("groups", groups::run),
     ("faults", faults::run),
     ("million", scale::million),

@@ -22,9 +22,15 @@ const EXTRA: [&str; 4] = ["gpuCount", "gpuCapability", "gpuMemory", "diskSize"];
 
 pub struct OpenLdap {
     pub server: Server,
-    port: u16,
-    connection: BufReader<TcpStream>,
+    pub client: Client,
     _root: TempDir,
+}
+
+/// For OpenLDAP, or with a token for gridlore's directory.
+pub struct Client {
+    port: u16,
+    token: Option<String>,
+    connection: BufReader<TcpStream>,
 }
 
 fn configuration(database: &str) -> String {
@@ -74,19 +80,33 @@ fn entries(fleet: &[Machine]) -> String {
 }
 
 /// Attribute, operator and value. All must hold.
-fn conditions(query: &Query) -> Vec<(String, &'static str, String)> {
-    let mut all = Vec::new();
+fn conditions(query: &Query, is_ours: bool) -> Vec<(String, &'static str, String)> {
+    let size = |mib: u64| if is_ours { (mib << 20) / 1_000_000 } else { mib };
+    let (mut all, names) = (
+        Vec::new(),
+        if is_ours {
+            ["gridloreGPUs", "gridloreGPUCapability", "gridloreGPUMemory", ""]
+        } else {
+            EXTRA
+        },
+    );
     if let Some((count, capability, mib)) = query.gpus {
-        let least = EXTRA.into_iter().zip([count.into(), capability.into(), mib]);
+        let least = names.into_iter().zip([count.into(), capability.into(), size(mib)]);
         all.extend(least.map(|(name, value)| (name.into(), ">=", value.to_string())));
     }
     if query.infiniband {
-        all.push((format!("{ENVIRONMENT}NetworkInfo"), "=", "InfiniBand".into()));
+        all.push((
+            format!("{ENVIRONMENT}NetworkInfo"),
+            "=",
+            if is_ours { "infiniband" } else { "InfiniBand" }.into(),
+        ));
     }
     if let Some(range) = &query.memory_mib {
         let ends = [(">=", range.start()), ("<=", range.end())];
         all.extend(
-            ends.map(|(op, mib)| (format!("{ENVIRONMENT}MainMemorySize"), op, mib.to_string())),
+            ends.map(|(op, mib)| {
+                (format!("{ENVIRONMENT}MainMemorySize"), op, size(*mib).to_string())
+            }),
         );
     }
     all
@@ -98,9 +118,9 @@ fn ber(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
 }
 
 /// A SearchRequest of RFC 4511 for the whole subtree, with all attributes.
-fn search(query: &Query) -> Vec<u8> {
+fn search(query: &Query, is_ours: bool) -> Vec<u8> {
     let text = |text: &str| ber(4, &[text.as_bytes()]);
-    let filter = conditions(query).into_iter().flat_map(|(name, op, value)| {
+    let filter = conditions(query, is_ours).into_iter().flat_map(|(name, op, value)| {
         let tag = match op {
             ">=" => 0xa5,
             "<=" => 0xa6,
@@ -126,14 +146,27 @@ impl OpenLdap {
         let mut slapd = Command::new("/usr/sbin/slapd");
         slapd.args(["-d", "0", "-h", &format!("ldap://127.0.0.1:{port}"), "-f"]).arg(settings);
         let server = Server::start(&mut slapd, port);
-        let stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        stream.set_nodelay(true).unwrap();
-        Self { server, port, connection: BufReader::with_capacity(1 << 16, stream), _root: root }
+        Self { server, client: Client::new(port, None), _root: root }
     }
+}
 
+impl Client {
+    pub fn new(port: u16, token: Option<String>) -> Self {
+        let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        stream.set_nodelay(true).unwrap();
+        if let Some(token) = &token {
+            let bind = ber(
+                0x60,
+                &[&[2, 1, 3], &ber(4, &[b"cn=gridlore"]), &ber(0x80, &[token.as_bytes()])],
+            );
+            stream.write_all(&ber(0x30, &[&[2, 1, 1], &bind])).unwrap();
+            stream.read_exact(&mut [0; 14]).unwrap();
+        }
+        Self { port, token, connection: BufReader::with_capacity(1 << 16, stream) }
+    }
     /// The hits, and the milliseconds up to the reply's last byte, on an open connection.
     pub fn ask(&mut self, query: &Query) -> (usize, f64) {
-        let (request, mut buffer) = (search(query), vec![0; 1 << 16]);
+        let (request, mut buffer) = (search(query, self.token.is_some()), vec![0; 1 << 16]);
         timed(|| {
             self.connection.get_mut().write_all(&request).unwrap();
             let mut next_operation = || {
@@ -155,7 +188,7 @@ impl OpenLdap {
 
     /// The hits and the milliseconds of a whole `ldapsearch`.
     pub fn command_line(&self, query: &Query) -> (usize, f64) {
-        let filter: String = conditions(query)
+        let filter: String = conditions(query, self.token.is_some())
             .iter()
             .map(|(name, op, value)| format!("({name}{op}{value})"))
             .collect();
@@ -168,6 +201,7 @@ impl OpenLdap {
             "-H",
             &format!("ldap://127.0.0.1:{}", self.port),
         ]);
+        command.args(self.token.iter().flat_map(|token| ["-D", "cn=gridlore", "-w", token]));
         let (found, ms) = timed(|| output(command.arg(format!("(&{filter})"))));
         (found.lines().filter(|line| line.starts_with("dn: ")).count(), ms)
     }

@@ -54,6 +54,32 @@ pub fn run() {
     row("memory of an idle peer", format!("{:.1} MiB", small.resident_mib(&small.net.sites()[1])));
 }
 
+/// Every machine differs, so both have one entry for each.
+pub fn directories() {
+    let (fleet, random) = (&fleet(MACHINES, Kind::Distinct, SEED), &mut Rng::with_seed(SEED));
+    let (federation, mut theirs) = (Federation::of_fleet(fleet, SITES), OpenLdap::start(fleet));
+    let asker = federation.net.status().unwrap().pop().unwrap();
+    let port = asker.ldap.unwrap().rsplit(':').next().unwrap().parse().unwrap();
+    let mut ours = crate::openldap::Client::new(port, asker.token);
+    println!("{MACHINES} machines through LDAP");
+    for (sort, make) in SORTS {
+        let mut round = || {
+            let query = make(random);
+            [ours.ask(&query), theirs.client.ask(&query)]
+                .map(|answer| checked(fleet, &query, answer))
+        };
+        medians(PROCESSES, &mut round);
+        let [open, other] = medians(QUERIES, round);
+        row(&format!("{sort}, open connection"), against(open, "ms", &[("OpenLDAP", other)]));
+        let [process, other] = medians(PROCESSES, || {
+            let query = make(random);
+            [&ours, &theirs.client]
+                .map(|client| checked(fleet, &query, client.command_line(&query)))
+        });
+        row(&format!("{sort}, ldapsearch"), against(process, "ms", &[("OpenLDAP", other)]));
+    }
+}
+
 fn compare(fleet: &[Machine], sorts: &[Sort]) {
     let federation = Federation::of_fleet(fleet, SITES);
     row("starting, loading and publishing", format!("{:.1} s", federation.up_ms / 1e3));
@@ -67,14 +93,18 @@ fn compare(fleet: &[Machine], sorts: &[Sort]) {
         });
         let mut round = || {
             let query = make(random);
-            [http.ask(&query), ldap.ask(&query)].map(|answer| checked(fleet, &query, answer))
+            [http.ask(&query), ldap.client.ask(&query)].map(|answer| checked(fleet, &query, answer))
         };
         medians(PROCESSES, &mut round);
         let [warm, ldap_warm] = medians(QUERIES, round);
         let [process, ldapsearch, collector] = medians(PROCESSES, || {
             let query = make(random);
-            [federation.command_line(asker, &query), ldap.command_line(&query), condor.ask(&query)]
-                .map(|answer| checked(fleet, &query, answer))
+            [
+                federation.command_line(asker, &query),
+                ldap.client.command_line(&query),
+                condor.ask(&query),
+            ]
+            .map(|answer| checked(fleet, &query, answer))
         });
         let collector = ("HTCondor", collector);
         row(

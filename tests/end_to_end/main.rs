@@ -6,6 +6,7 @@ mod environment;
 mod federation;
 mod files;
 mod grid5000;
+mod interfaces;
 mod jobs;
 mod knowledge;
 mod laptop;

@@ -63,3 +63,10 @@ for place in [*outside, "http://127.0.0.1:1/"]:
         raise AssertionError(place)
 escape = task("escape", "echo > /o/x", outputs=[tes.Output(url=f"{share}/link/x", path="/o/x")])
 assert client.wait(escape, timeout=60).state == "SYSTEM_ERROR" and not (share.parent / "x").exists()
+
+(share / "kept").write_text("kept")
+unmade = task("unmade", "true", outputs=[tes.Output(url=f"{share}/kept", path="/top.txt")])
+assert client.wait(unmade, timeout=60).state == "SYSTEM_ERROR" and (share / "kept").read_text()
+step = tes.Executor(image="x", command=["pwd"], workdir="/work", stderr="/dev/null")
+elsewhere = client.create_task(tes.Task(executors=[step]))
+assert client.wait(elsewhere, timeout=60).state == "COMPLETE", client.get_task(elsewhere, "FULL")

@@ -144,12 +144,30 @@ fn a_task_that_a_site_stops_goes_elsewhere_and_files_that_are_lost_are_made_agai
 }
 
 #[test]
+fn a_task_gathers_thousands_of_files_and_a_folder_has_the_users_files_too() {
+    let (net, home) = net(&["a"]);
+    let name = "d/a-name-that-is-long-enough-to-pass-the-limit-of-an-argument-";
+    let text = format!(
+        "[lists]\nn = 3000\n[tasks.make]\noutputs = '{name}{{n}}'\ncommand = 'touch {{outputs}}'\n[tasks.count]\ninputs = 'd'\noutputs = 'count'\ncommand = 'ls d | wc -l > count'"
+    );
+    let file = net.file("w.toml", &text);
+    net.file("d/own", "");
+    home.run(&["workflow", "run", &file]).ok();
+    assert_eq!(beside(&file, "count"), "3001\n");
+}
+
+#[test]
 fn a_workflow_never_spends_more_than_its_budget() {
     let files = [("a/m.csv", "name,cores\nm,4\n"), ("a/site.toml", "[prices]\ncore = 3600.0")];
     let net = Testnet::up(&files, &[]);
     let file = net
         .file("w.toml", "[lists]\nn = 12\n[tasks.t]\neach = 'n'\ntime = '5s'\ncommand = 'sleep 1'");
     net.site("a").run(&["workflow", "run", &file, "--budget", "4"]).fails(2, "costs at least 5");
+    let naps = net.file("naps.toml", "[tasks.nap]\ntime = '100s'\ncommand = 'sleep 99'\n[tasks.quick]\ntime = '100s'\ncommand = 'true'");
+    let id = net.site("a").run(&["workflow", "run", &naps, "--budget", "150", "--detach"]).ok();
+    eventually("one runs", || states(&net.site("a").status(&id)).contains("running"));
+    net.site("a").run(&["cancel", &format!("{id}/nap")]).ok();
+    net.site("a").run(&["wait", &id]).fails(1, "");
     let status = net.site("a").run(&["workflow", "run", &file, "--budget", "7.5", "--json"]).json();
     assert!(
         (1.0..=7.5).contains(&status["cost"].as_f64().unwrap())

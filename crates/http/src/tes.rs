@@ -1,14 +1,14 @@
 //! The paths of GA4GH TES 1.1.
 
-use crate::{Failure, Outcome, ok};
+use crate::{Failure, Outcome, ok, reply::Asker};
 use axum::{
-    Extension, Router,
+    Router,
     body::Bytes,
-    extract::{Path, RawQuery, State},
+    extract::{Path, RawQuery},
     routing::get,
 };
 use gridlore_service::{
-    Caller, Error, Peer,
+    Error, Peer,
     tes::model::{Listing, View},
 };
 use serde::de::DeserializeOwned;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 pub fn routes() -> Router<Arc<Peer>> {
     Router::new()
-        .route("/service-info", get(async |State(peer): State<Arc<Peer>>| ok(&peer.tes_info())))
+        .route("/service-info", get(async |Asker { peer, .. }: Asker| ok(&peer.tes_info())))
         .route("/tasks", get(list).post(create))
         .route("/tasks/{id}", get(one).post(cancel))
 }
@@ -51,19 +51,11 @@ fn unknown() -> Failure {
     Failure::missing("there is no such task of yours")
 }
 
-async fn list(
-    State(peer): State<Arc<Peer>>,
-    Extension(caller): Extension<Caller>,
-    RawQuery(query): RawQuery,
-) -> Outcome {
+async fn list(Asker { peer, caller, .. }: Asker, RawQuery(query): RawQuery) -> Outcome {
     ok(&peer.tes_list(&caller, listing(query)?).await?)
 }
 
-async fn create(
-    State(peer): State<Arc<Peer>>,
-    Extension(caller): Extension<Caller>,
-    body: Bytes,
-) -> Outcome {
+async fn create(Asker { peer, caller, .. }: Asker, body: Bytes) -> Outcome {
     let task = serde_json::from_slice(&body)
         .map_err(|error| Error::bad_input(format!("this is no TES task: {error}")))?;
     // It is finished even if the client leaves, so that no job is without its task.
@@ -74,8 +66,7 @@ async fn create(
 }
 
 async fn one(
-    State(peer): State<Arc<Peer>>,
-    Extension(caller): Extension<Caller>,
+    Asker { peer, caller, .. }: Asker,
     Path(id): Path<String>,
     RawQuery(query): RawQuery,
 ) -> Outcome {
@@ -83,11 +74,7 @@ async fn one(
     ok(&peer.tes_get(&caller, &id, view).await?.ok_or_else(unknown)?)
 }
 
-async fn cancel(
-    State(peer): State<Arc<Peer>>,
-    Extension(caller): Extension<Caller>,
-    Path(id): Path<String>,
-) -> Outcome {
+async fn cancel(Asker { peer, caller, .. }: Asker, Path(id): Path<String>) -> Outcome {
     let is_known =
         peer.tes_cancel(&caller, id.strip_suffix(":cancel").ok_or_else(unknown)?).await?;
     if is_known { ok(&json!({})) } else { Err(unknown()) }

@@ -69,6 +69,14 @@ pub fn some_of<T: std::fmt::Display>(items: impl IntoIterator<Item = T>, most: u
     }
 }
 
+/// For a cell of a spreadsheet, which would take some texts for formulas.
+pub fn inert(text: &str) -> String {
+    let text = printable(text);
+    let is_formula =
+        text.trim_start().starts_with(['=', '+', '-', '@']) && text.parse::<f64>().is_err();
+    if is_formula { format!("'{text}") } else { text.into() }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

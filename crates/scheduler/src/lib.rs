@@ -23,7 +23,7 @@ pub use journal::{Change, Key, Record};
 pub use protocol::{Host, Message, Placement, Progress, Serial, TicketId, ToHome, Unit};
 pub use provider::{
     CreditLimits, Forecast, Inventory, Load, LocalTerms, PilotJob, PilotNews, Policy, Provider,
-    Queueing, Run, Vacancy, Withheld, least_rate,
+    Queueing, Run, Timetable, Vacancy, Withheld, least_rate,
 };
 
 use gridlore_model::{

@@ -10,6 +10,7 @@ mod outlook;
 mod pricing;
 mod queue;
 mod runs;
+mod timetable;
 
 pub(crate) use admission::turn_away;
 pub(crate) use backfill::MAX_OFFERS;
@@ -18,6 +19,7 @@ pub use inventory::{CreditLimits, Inventory, LocalTerms, Policy, Queueing, Withh
 pub use outlook::{Forecast, Load, Vacancy};
 pub use queue::Filed;
 pub use runs::Run;
+pub use timetable::Timetable;
 
 use crate::{
     Placement, Time, Turn,

@@ -1,7 +1,9 @@
 //! What can be asked of a site, and what it answers. Each request type names its reply.
 
+mod tokens;
 mod workflows;
 
+pub use tokens::*;
 pub use workflows::*;
 
 use gridlore_discovery::{Coverage, Stamp, TraceStep};
@@ -79,6 +81,9 @@ calls! {
     SetBanned => Vec<Guests>,
     SetDrained => Vec<String>,
 Leave => (),
+CreateToken => (Token, String),
+    ListTokens => Vec<Token>,
+    RevokeToken => (),
     Survey => Surveyed,
     StartWorkflow => WorkflowStatus,
     GetWorkflow => WorkflowStatus,
@@ -124,6 +129,7 @@ pub struct Info {
     pub federation: String,
     pub addresses: Vec<String>,
     pub http: Option<String>,
+    pub ldap: String,
     pub members: Vec<SiteName>,
     pub admins: Vec<SiteName>,
     /// It has this site too, once a member has turned it away.

@@ -254,6 +254,13 @@ impl Peer {
             Request::ListWorkflows(_) => {
                 encode_reply::<api::ListWorkflows>(self.list_workflows(caller).await)
             }
+            Request::CreateToken(new) => {
+                encode_reply::<api::CreateToken>(self.create_token(caller, new).await)
+            }
+            Request::ListTokens(_) => encode_reply::<api::ListTokens>(self.list_tokens(caller)),
+            Request::RevokeToken(id) => {
+                encode_reply::<api::RevokeToken>(self.revoke_token(caller, id).await)
+            }
             Request::Leave(_) => encode_reply::<api::Leave>(self.leave(caller).await),
             Request::ReadOutput(read) => {
                 encode_reply::<api::ReadOutput>(self.read_output(caller, read).await)

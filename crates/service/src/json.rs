@@ -380,6 +380,7 @@ pub fn info(info: &Info) -> Value {
         "sent_bytes": info.sent_bytes,
         "federation": info.federation,
         "members": info.members,
+        "ldap": info.ldap,
         "admins": info.admins,
         "revoked": info.revoked,
         "addresses": info.addresses,
@@ -426,5 +427,16 @@ pub fn workflow(status: &crate::api::WorkflowStatus) -> Value {
         "cost": status.cost.number(),
         "plans": status.plans,
         "tasks": status.tasks.iter().map(task).collect::<Value>(),
+    })
+}
+
+pub fn token(token: &crate::api::Token) -> Value {
+    json!({
+        "id": token.id,
+        "name": token.name,
+        "user": token.user.to_string(),
+        "read_only": token.is_read_only,
+        "created": instant(token.created),
+        "expires": token.expires.map(instant),
     })
 }

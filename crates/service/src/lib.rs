@@ -11,6 +11,7 @@ mod client;
 mod control;
 mod database;
 pub mod doctor;
+mod door;
 mod environment;
 mod error;
 mod executor;
@@ -19,6 +20,7 @@ mod folder;
 mod groups;
 mod homes;
 mod inputs;
+mod interfaces;
 pub mod json;
 mod knowledge;
 mod layouts;
@@ -48,14 +50,18 @@ pub mod sparql;
 mod status;
 mod submit;
 pub mod tes;
+mod tokens;
 mod transfer;
 mod workflows;
 
 pub use client::Client;
 pub use control::Caller;
+pub use door::{Door, Stream};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use executor::SUPERVISOR;
+pub use find::heavy;
 pub use folder::Folder;
+pub use gridlore_discovery::SiteRecord;
 pub use peer::{Peer, Running};
 
 /// This program, to start more of it.

@@ -33,6 +33,7 @@ pub enum Question {
     Forecast(TicketId),
     Vacancies(Ask),
     Load,
+    Timetable,
     Bid(Ask, Option<Signed<Mandate>>),
 }
 
@@ -41,6 +42,7 @@ pub enum Reply {
     Forecast(Forecast),
     Vacancies(Vec<Vacancy>),
     Load(Load),
+    Timetable(gridlore_scheduler::Timetable),
     Bid(Result<Bid, String>),
     Nothing,
 }
@@ -83,6 +85,7 @@ impl Peer {
             Question::Vacancies(ask) if ask.user.site == from => {
                 Reply::Vacancies(scheduler.provider().vacancies(now, &ask))
             }
+            Question::Timetable => Reply::Timetable(scheduler.provider().timetable(now, &from)),
             Question::Load => Reply::Load(scheduler.provider().load(now)),
             Question::Bid(ask, _) if is_vouched => Reply::Bid(scheduler.bid(now, &from, &ask)),
             _ => Reply::Nothing,
@@ -266,6 +269,6 @@ impl Peer {
     }
 }
 
-fn unanswered(sites: &[SiteName]) -> Option<String> {
+pub fn unanswered(sites: &[SiteName]) -> Option<String> {
     (!sites.is_empty()).then(|| format!("{} did not answer", some_of(sites, 8)))
 }

@@ -52,6 +52,13 @@ impl Peer {
             .manifest_at(&site, &user, job, &tree)
             .await?
             .only(&paths.iter().map(String::as_str).collect());
+        let there: std::collections::HashSet<&String> =
+            manifest.entries.iter().map(|entry| &entry.path).collect();
+        if let Some(path) = paths.iter().find(|path| !there.contains(path)) {
+            return Err(Error::failed(format!(
+                "{path} is not among the files that were made for it"
+            )));
+        }
         let (chunks, _turn): (Vec<Chunk>, _) =
             (manifest.chunks().copied().collect(), self.files.turn((&user, &tree, &paths)).await);
         let pulls: Vec<_> = batches(&chunks)

@@ -28,7 +28,6 @@ use gridlore_scheduler::Event;
 use gridlore_trust::{Refusal, Roster};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::{
-    net::{Ipv4Addr, TcpListener},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -72,13 +71,14 @@ pub struct Peer {
     saved_roster: std::sync::Mutex<Arc<Roster>>,
     token: String,
     pub(crate) http: String,
+    ldap: String,
 }
 
 /// A peer that is serving.
 pub struct Running {
     pub peer: Arc<Peer>,
-    /// For the HTTP interface to take.
-    pub http: Option<TcpListener>,
+    /// For HTTP and LDAP to take.
+    pub doors: Option<[crate::Door; 2]>,
     tasks: JoinSet<Result<()>>,
     _discovery: JoinSet<()>,
 }
@@ -111,11 +111,8 @@ impl Peer {
         let settings = Settings::read(folder)?;
         let socket = control::listen(folder)?;
         let (listener, addresses) = site.listen_for_peers(&settings.network)?;
-        let http = site.listen(
-            "http port",
-            settings.http.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()),
-            std::iter::empty(),
-        )?;
+        let http = crate::Door::open(&site, "http", settings.http.listen, settings.tls.as_ref())?;
+        let ldap = crate::Door::open(&site, "ldap", settings.ldap.listen, settings.tls.as_ref())?;
         let (bound, network_settings) =
             (listener.local_addr().doing("listen")?, settings.network.clone());
         let (executor, supervisor) = Executor::start(folder).await?;
@@ -150,7 +147,8 @@ impl Peer {
             admitted: site.number(ADMITTED)?.is_some().into(),
             saved_roster: Arc::new(roster).into(),
             token: folder.token()?,
-            http: format!("http://{}", http.local_addr().doing("listen for HTTP")?),
+            http: http.url.clone(),
+            ldap: ldap.url.clone(),
             cluster: settings
                 .slurm
                 .clone()
@@ -206,7 +204,7 @@ impl Peer {
         tasks.spawn(peer.clone().link_ranks());
         tasks.spawn(peer.clone().follow_slurm());
         tasks.spawn(peer.clone().serve_socket(socket));
-        Ok(Running { peer, http: Some(http), tasks, _discovery: discovery_tasks })
+        Ok(Running { peer, doors: Some([http, ldap]), tasks, _discovery: discovery_tasks })
     }
 
     pub fn name(&self) -> &SiteName {
@@ -299,6 +297,7 @@ impl Peer {
                 .map(|me| me.addresses().to_vec())
                 .unwrap_or_default(),
             http: Some(self.http.clone()),
+            ldap: self.ldap.clone(),
             members: roster.members().map(|member| member.name().clone()).collect(),
             admins: roster.admins().cloned().collect(),
             revoked: roster

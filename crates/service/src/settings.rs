@@ -69,6 +69,8 @@ guests = []
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub tes: Tes,
+    pub ldap: Ldap,
+    pub tls: Option<Tls>,
     #[serde(deserialize_with = "version")]
     pub version: (),
     pub network: Network,
@@ -213,8 +215,22 @@ pub struct Discovery {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Http {
-    #[serde(deserialize_with = "loopback")]
     pub listen: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ldap {
+    pub listen: Option<SocketAddr>,
+    pub anonymous: bool,
+}
+
+/// Files in PEM.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate: std::path::PathBuf,
+    pub key: std::path::PathBuf,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -351,15 +367,6 @@ fn time<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Erro
 fn size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     checked(input, |value: toml::Value| {
         parse_size(&written(&value)).map(Some).map_err(|error| error.to_string())
-    })
-}
-
-fn loopback<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D::Error> {
-    checked(input, |address: SocketAddr| match address.ip().is_loopback() {
-        true => Ok(Some(address)),
-        false => {
-            Err("HTTP has no TLS, so it listens only on loopback, such as 127.0.0.1:7469".into())
-        }
     })
 }
 

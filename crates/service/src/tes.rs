@@ -44,6 +44,7 @@ struct Record {
     task: Task,
     warnings: Vec<String>,
     outcome: Option<(State, Log)>,
+    ended: Option<SystemTime>,
 }
 
 fn key(number: u64) -> String {
@@ -194,7 +195,7 @@ impl Peer {
         }
         let (id, record) = (
             self.submit(caller, submit).await?.id,
-            Record { user, at: SystemTime::now(), task, warnings, outcome: None },
+            Record { user, at: SystemTime::now(), task, warnings, outcome: None, ended: None },
         );
         if let Err(error) = self.save_task(id.number, &record).await {
             return self.cancel(caller, Cancel(id.to_string())).await.and(Err(error));
@@ -217,7 +218,7 @@ impl Peer {
             let Some((last, _)) = page.last() else { return self.site.database.commit(&batch) };
             after = last.clone();
             for (key, record) in page {
-                if record.outcome.is_some() && record.at.elapsed().is_ok_and(|age| age > keep) {
+                if record.ended.is_some_and(|at| at.elapsed().is_ok_and(|age| age > keep)) {
                     batch.set(&TASKS, key, None);
                 } else if let (None, true, Ok(number)) = (&record.outcome, is_start, key.parse()) {
                     tokio::spawn(self.clone().finish_task(number, record));
@@ -250,6 +251,7 @@ impl Peer {
             State::SystemError
         });
         record.outcome = Some((state, log));
+        record.ended = Some(SystemTime::now());
         while let Err(error) = self.save_task(number, &record).await {
             tracing::warn!("{error}");
             tokio::time::sleep(Duration::from_secs(10)).await;
@@ -334,7 +336,7 @@ impl Peer {
     async fn present(
         self: &Arc<Self>,
         number: u64,
-        Record { user, at, mut task, warnings, outcome }: Record,
+        Record { user, at, mut task, warnings, outcome, .. }: Record,
         view: View,
     ) -> (State, Value) {
         let (state, mut log) = match outcome {

@@ -88,8 +88,7 @@ fn prints(workflow: &Workflow, graph: &Graph, inputs: &Manifest) -> Result<Vec<(
             })
             .collect();
         let after: Vec<_> = step.after.iter().map(|other| prints[*other].0).collect();
-        let all =
-            (&step.tasks, &step.outputs, &step.results, &needs.image, &needs.data, &read, after);
+        let all = (&step.tasks, &step.outputs, &needs.image, &needs.data, &read, after);
         prints[place] = (
             gridlore_files::chunk(&codec::encode(0, &all)).hash,
             read.iter().map(|(_, (_, bytes))| bytes).sum(),
@@ -424,10 +423,11 @@ impl Peer {
             let wanted = only
                 .map_or(&step.results[..], |only| if only == place { &step.outputs } else { &[] });
             if matches!(record.state, State::Done(_)) {
-                let needed = record
-                    .made()
-                    .iter()
-                    .filter(|loan| loan.paths.iter().any(|path| wanted.contains(path)));
+                let needed = record.made().iter().filter(|loan| {
+                    loan.paths
+                        .iter()
+                        .any(|path| only.is_some() || wanted.binary_search(path).is_ok())
+                });
                 outputs
                     .trees
                     .extend(needed.map(|loan| (step.name(), loan.site.clone(), loan.tree.clone())));

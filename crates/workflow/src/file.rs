@@ -187,6 +187,7 @@ impl Expander {
             kind: 0,
             family: 0,
             inputs: inputs.into_iter().map(|path| (path, None)).collect(),
+            folders: Vec::new(),
             after: Vec::new(),
             results: if get!(keep) == Some(true) { outputs.clone() } else { Vec::new() },
             outputs,
@@ -359,6 +360,7 @@ fn connect(drafts: Vec<Draft>, names: &Names) -> Result<(Vec<Needs>, Vec<Step>),
     for Draft { mut step, needs, after, line, .. } in drafts {
         let (fault, mut inputs) =
             (|cause: String| (line, format!("task `{}`: {cause}", step.name())), BTreeSet::new());
+        let mut folders = Vec::new();
         for (path, _) in &step.inputs {
             let above = upwards(path)
                 .find_map(|above| makers.get_key_value(above))
@@ -366,6 +368,7 @@ fn connect(drafts: Vec<Draft>, names: &Names) -> Result<(Vec<Needs>, Vec<Step>),
             let below =
                 makers.range(format!("{path}/")..format!("{path}0")).map(|made| (made.0, made));
             let found: Vec<_> = above.map_or_else(|| below.collect(), |above| vec![above]);
+            folders.extend((above.is_none() && !found.is_empty()).then(|| path.clone()));
             inputs.extend(found.is_empty().then(|| (path.clone(), None)));
             for (path, (output, maker)) in found {
                 inputs.insert((path.clone(), Some(*maker)));
@@ -386,7 +389,7 @@ fn connect(drafts: Vec<Draft>, names: &Names) -> Result<(Vec<Needs>, Vec<Step>),
         if edges > MAX_EDGES {
             return Err(fault(format!("a workflow has at most {MAX_EDGES} dependencies")));
         }
-        (step.inputs, step.after) = (inputs.into_iter().collect(), after);
+        (step.inputs, step.after, step.folders) = (inputs.into_iter().collect(), after, folders);
         step.kind = *kinds.entry(needs).or_insert_with_key(|needs| {
             all_needs.push(needs.clone());
             all_needs.len() - 1

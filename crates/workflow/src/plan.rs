@@ -100,7 +100,7 @@ impl Instance {
         Self { processors, rates: rates.clone(), ..Self::stated(graph, &[], bandwidth) }
     }
 
-    fn rate(&self, task: usize, processor: usize) -> Option<f64> {
+    pub fn rate(&self, task: usize, processor: usize) -> Option<f64> {
         self.rates
             .get(self.graph.nodes[task].kind)
             .map_or(Some(0.0), |row| row[self.processors[processor].site])

@@ -37,6 +37,8 @@ pub struct Step {
     pub family: usize,
     /// Each path, and the step that makes it. `None` is the user's folder.
     pub inputs: Vec<(String, Option<usize>)>,
+    /// The folders that it reads and other tasks write into. What the user has there goes along too.
+    pub folders: Vec<String>,
     pub after: Vec<usize>,
     pub outputs: Vec<String>,
     /// The outputs that go back to the user.

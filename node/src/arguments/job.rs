@@ -84,7 +84,7 @@ pub struct Job {
     #[arg(long, value_name = "CREDITS", value_parser = credits, allow_negative_numbers = true)]
     pub budget: Option<Credits>,
     /// What matters most [default: the first site to have room, and of several the best value]
-    #[arg(long, value_name = "soon|cheap", value_parser = preference)]
+    #[arg(long, value_name = "soon|cheap")]
     pub prefer: Option<Preference>,
     /// Show the sites' offers and which would win, and submit nothing
     #[arg(long)]
@@ -168,14 +168,6 @@ fn tasks(text: &str) -> Result<u32, String> {
 
 pub fn credits(text: &str) -> Result<Credits, String> {
     Credits::new(text.trim().parse().unwrap_or(f64::NAN))
-}
-
-fn preference(text: &str) -> Result<Preference, String> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "soon" => Ok(Preference::Soon),
-        "cheap" => Ok(Preference::Cheap),
-        _ => Err("it is `soon` or `cheap`".into()),
-    }
 }
 
 fn some_memory(text: &str) -> Result<u64, String> {

@@ -33,6 +33,17 @@ pub enum Workflow {
     Plan(Plan),
     /// List the workflows that were started here
     List,
+    /// Report on a workflow, or with ID/TASK on one task
+    Status { id: String },
+    /// Print its tasks' output
+    Logs {
+        id: String,
+        /// Go on until it ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Stop a workflow, or with ID/TASK one task and all that needs it
+    Cancel { id: String },
 }
 
 #[derive(Args, Clone, Copy)]

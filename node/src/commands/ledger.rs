@@ -4,7 +4,7 @@ use crate::{
     console::{Console, Exit, write_out},
     show::ledger as show,
 };
-use gridlore_model::text::printable;
+use gridlore_model::text::inert;
 use gridlore_scheduler::ledger::{Entry, Receipt};
 use gridlore_service::{
     Client, Context, Folder, Result,
@@ -14,16 +14,6 @@ use gridlore_service::{
 use std::{io::Write, path::Path, time::SystemTime};
 
 const COLUMNS: &str = "at,job,attempt,user,home,provider,seconds,cores,gpus,memory,rate,cost,state,dispute,provider_signature,home_signature\n";
-
-/// A spreadsheet would take some cells for formulas.
-fn cell(text: String) -> String {
-    let text = printable(&text);
-    if text.trim_start().starts_with(['=', '+', '-', '@']) {
-        format!("'{text}")
-    } else {
-        text.into()
-    }
-}
 
 fn row((at, Entry { bill, verdict, .. }): (SystemTime, Entry)) -> [String; 16] {
     let Receipt { attempt, user, provider, time, cores, gpus, memory, rate, cost } = bill.receipt;
@@ -48,7 +38,7 @@ fn row((at, Entry { bill, verdict, .. }): (SystemTime, Entry)) -> [String; 16] {
         hex(&bill.signature),
         verdict.as_ref().map(hex).unwrap_or_default(),
     ]
-    .map(cell)
+    .map(|text| inert(&text))
 }
 
 /// Returns how many receipts there are.

@@ -116,7 +116,10 @@ pub fn node(console: &Console, folder: &Folder) -> Result<Exit> {
     let outcome = runtime.block_on(async {
         let [mut interrupt, mut terminate] = [signal(SignalKind::interrupt()).doing("start")?, signal(SignalKind::terminate()).doing("start")?];
         let mut running = Peer::start(folder).await?;
-        running.http.take().map(|listener| tokio::spawn(gridlore_http::serve(running.peer.clone(), listener)));
+        if let Some([http, ldap]) = running.doors.take() {
+            tokio::spawn(gridlore_http::serve(running.peer.clone(), http));
+            tokio::spawn(gridlore_ldap::serve(running.peer.clone(), ldap));
+        }
         let info = running.peer.info().await;
         console.result(|| json::info(&info), String::new);
         console.note(&format!("{} is serving {} at {}", info.name, counted(info.machines, "machine"), info.addresses.join(", ")));
@@ -158,6 +161,7 @@ pub fn info(console: &Console, folder: &Folder) -> Result<Exit> {
                 ("federation", info.federation.clone()),
                 ("address", info.addresses.join(", ")),
                 ("http", info.http.clone().unwrap_or_default()),
+                ("ldap", info.ldap.clone()),
                 (
                     "peers",
                     if info.members.len() == 1 {

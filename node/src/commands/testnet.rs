@@ -108,7 +108,7 @@ pub fn run(console: &Console, command: arguments::Testnet) -> Result<Exit> {
         }
     };
     let sites = if console.json || said.is_empty() { testnet.status()? } else { Vec::new() };
-    let site = |site: &Status| json!({ "name": site.name, "dir": site.folder.path(), "pid": site.pid, "state": site.state, "cut_off": site.is_cut_off, "http": site.http, "token": site.token, "ldap": null });
+    let site = |site: &Status| json!({ "name": site.name, "dir": site.folder.path(), "pid": site.pid, "state": site.state, "cut_off": site.is_cut_off, "http": site.http, "token": site.token, "ldap": site.ldap });
     console.result(
         || json!({ "sites": sites.iter().map(site).collect::<Vec<_>>() }),
         || if said.is_empty() { table(&sites) } else { said },

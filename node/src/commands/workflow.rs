@@ -45,7 +45,11 @@ fn check_inputs(workflow: &Workflow, file: &Path) -> Result<()> {
         .collect();
     let Some((path, step)) = missing.first() else { return Ok(()) };
     let outputs = workflow.steps.iter().flat_map(|step| &step.outputs).map(String::as_str);
-    let hint = gridlore_model::text::did_you_mean(path, outputs).map(|hint| format!("; {hint}"));
+    let pattern =
+        path.contains('*').then(|| "there are no wildcards, so name a folder or use a list".into());
+    let hint = pattern
+        .or_else(|| gridlore_model::text::did_you_mean(path, outputs))
+        .map(|hint| format!("; {hint}"));
     let more = (missing.len() > 1).then(|| {
         format!("; also missing: {}", some_of(missing[1..].iter().map(|(path, _)| path), 5))
     });
@@ -167,11 +171,19 @@ fn start(
             path.display()
         )));
     }
-    let workflow =
+    let mut workflow =
         Workflow { deadline: goals.deadline, budget: goals.budget, ..file::read(&source)? };
     check_inputs(&workflow, path)?;
     std::env::set_current_dir(Path::new(".").join(path).with_file_name(""))
         .doing("enter the workflow's folder")?;
+    for step in &mut workflow.steps {
+        step.inputs.extend(
+            step.folders
+                .iter()
+                .filter(|folder| Path::new(folder).is_dir())
+                .map(|folder| (folder.clone(), None)),
+        );
+    }
     let sources: Vec<String> = workflow.sources().into_keys().map(Into::into).collect();
     let here = Some(client.call(gridlore_service::api::GetInfo)?.name);
     let inputs = (!sources.is_empty())
@@ -216,6 +228,15 @@ pub fn run(console: &Console, folder: &dyn Fn() -> Result<Folder>, verb: Verb) -
         Verb::Plan(options) => plan::run(console, folder, &options),
         Verb::Run { file, detach, resume, goals } => {
             start(console, &folder()?, &file, (detach, resume), goals)
+        }
+        Verb::Status { id } => {
+            answer(console, &folder()?, &id, &Command::Status { id: id.clone() })
+        }
+        Verb::Cancel { id } => {
+            answer(console, &folder()?, &id, &Command::Cancel { id: id.clone() })
+        }
+        Verb::Logs { id, follow } => {
+            answer(console, &folder()?, &id, &Command::Logs { id: id.clone(), follow })
         }
         Verb::List => {
             let (all, mut table) = (

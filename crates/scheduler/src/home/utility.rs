@@ -26,6 +26,18 @@ pub enum Preference {
     Cheap,
 }
 
+impl std::str::FromStr for Preference {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match &*text.trim().to_ascii_lowercase() {
+            "soon" => Ok(Self::Soon),
+            "cheap" => Ok(Self::Cheap),
+            _ => Err("a preference is `soon` or `cheap`"),
+        }
+    }
+}
+
 /// What a user wants besides the machines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Wishes {

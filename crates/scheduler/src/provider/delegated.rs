@@ -307,6 +307,7 @@ impl Delegated {
             is_share,
             is_standing,
             placements,
+            is_backfilled: false,
             rooms: Vec::new(),
             booked_until,
             pilot: Some(id),

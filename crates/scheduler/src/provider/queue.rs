@@ -39,7 +39,7 @@ pub struct Order {
 }
 
 impl Order {
-    const FIRST: Self = Self { weight: 0, stamp: 0, tie: 0 };
+    pub const FIRST: Self = Self { weight: 0, stamp: 0, tie: 0 };
     pub const FIRST_SOFT: Self = Self { weight: 1, stamp: 0, tie: 0 };
     pub const LAST: Self = Self { weight: u64::MAX, stamp: u64::MAX, tie: u64::MAX };
 
@@ -433,6 +433,8 @@ impl Queue {
         self.planner.time_grant(&job.home, hold.as_ref().map(|hold| now - hold.since));
         let hold = hold?;
         let order = self.places[&hold.ticket];
+        let is_backfilled =
+            self.planner.reserved_from(Order::FIRST).next().is_some_and(|first| first < order);
         let waiter = &mut self.entries.get_mut(&order)?.waiter;
         waiter.holds.retain(|held| *held != id);
         // A share still has to hear that the others are ready.
@@ -465,6 +467,7 @@ impl Queue {
             is_share,
             is_standing,
             placements,
+            is_backfilled,
             rooms: hold.rooms,
             booked_until,
             pilot: None,

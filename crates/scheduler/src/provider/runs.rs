@@ -39,6 +39,7 @@ pub struct Run {
     pub booked_until: Time,
     /// Under a batch system, the job there that has its room.
     pub pilot: Option<Serial>,
+    pub is_backfilled: bool,
     pub is_stopping: bool,
     /// How it ends, if the site itself is stopping it.
     pub eviction: Option<Ending>,
@@ -105,6 +106,8 @@ pub struct Granted {
     pub ask: Arc<Ask>,
     pub is_share: bool,
     pub is_standing: bool,
+    /// Whether a ticket ahead of it has a reservation.
+    pub is_backfilled: bool,
     pub placements: Arc<[Placement]>,
     pub rooms: Rooms,
     pub booked_until: Time,
@@ -169,7 +172,17 @@ impl Runs {
     pub fn begin(
         &mut self,
         attempt: Attempt,
-        Granted { rate, ask, is_share, is_standing, placements, rooms, booked_until, pilot }: Granted,
+        Granted {
+            rate,
+            ask,
+            is_share,
+            is_standing,
+            is_backfilled,
+            placements,
+            rooms,
+            booked_until,
+            pilot,
+        }: Granted,
         (launch, tasks): (Arc<Launch>, Option<Range<u32>>),
         turn: &mut Turn,
     ) {
@@ -190,6 +203,7 @@ impl Runs {
             since: turn.now,
             booked_until,
             pilot,
+            is_backfilled,
             is_stopping: false,
             eviction: None,
             ended: None,

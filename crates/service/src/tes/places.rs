@@ -28,7 +28,9 @@ pub fn place(settings: &Settings, text: &str) -> Result<Place, String> {
     let below = |folder: &PathBuf| {
         Some(Place::Local(
             folder.clone(),
-            gridlore_files::relative(path.as_ref()?.strip_prefix(folder).ok()?)?,
+            gridlore_files::relative(
+                &Path::new(".").join(path.as_ref()?.strip_prefix(folder).ok()?),
+            )?,
         ))
     };
     let is_allowed = |url: &Url| {
@@ -36,7 +38,11 @@ pub fn place(settings: &Settings, text: &str) -> Result<Place, String> {
             allowed.origin() == url.origin()
                 && gridlore_workflow::is_within(url.path(), allowed.path().trim_end_matches('/'))
         };
-        ["http", "https"].contains(&url.scheme())
+        // A server may read these as a way up.
+        !["%2f", "%5c", "..;", "%2e;", "%25"]
+            .iter()
+            .any(|trick| url.path().to_lowercase().contains(trick))
+            && ["http", "https"].contains(&url.scheme())
             && settings.tes.urls.iter().filter_map(|allowed| Url::parse(allowed).ok()).any(covers)
     };
     let found = folders(settings).find_map(below).or(url.filter(is_allowed).map(Place::Web));
@@ -119,14 +125,17 @@ impl Peer {
     ) -> Result<Vec<OutputLog>, String> {
         let ((folder, below), fixed) =
             (output_place(&self.settings.borrow().clone(), output)?, fixed_part(&output.path));
-        let (mut own, mut from) = (left.clone(), inside(fixed)?);
-        own.entries.retain(|entry| entry.is_within(&from));
+        let mut from = inside(fixed)?;
+        let mut own = Manifest {
+            entries: left.entries.iter().filter(|entry| entry.is_within(&from)).cloned().collect(),
+        };
         if let Some(prefix) = output.path_prefix.as_deref().filter(|_| fixed != output.path) {
-            let glob = globset::GlobBuilder::new(&output.path)
-                .literal_separator(true)
-                .build()
-                .map_err(|error| error.to_string())?
-                .compile_matcher();
+            let glob =
+                globset::GlobBuilder::new(&output.path.replace('{', "[{]").replace('}', "[}]"))
+                    .literal_separator(true)
+                    .build()
+                    .map_err(|error| error.to_string())?
+                    .compile_matcher();
             own.entries.retain(|entry| {
                 Path::new(&entry.path["fs".len()..]).ancestors().any(|path| glob.is_match(path))
             });
@@ -152,7 +161,11 @@ impl Peer {
         );
         let log = |entry: &Entry| {
             let Kind::File(chunks) = &entry.kind else { return None };
-            let rest = entry.path.strip_prefix(&*below).unwrap_or(&entry.path);
+            let rest = &if below == "." {
+                format!("/{}", entry.path)
+            } else {
+                entry.path[below.len()..].to_owned()
+            };
             let [url, path] = [url, base].map(|start| {
                 format!(
                     "{}{rest}",

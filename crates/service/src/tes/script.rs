@@ -5,6 +5,7 @@
 use super::model::{Executor, FileType, Task};
 use std::collections::BTreeSet;
 
+const NOWHERE: &str = "/dev/null";
 pub const LOGS: &str = "logs";
 /// Of each stream of an executor, a task's log has the last so many bytes.
 const TAIL: usize = 64 << 10;
@@ -47,6 +48,7 @@ pub fn script(
     downloads: &[(String, String)],
     pulls_images: bool,
 ) -> Result<Script, String> {
+    let is_container = |executor: &Executor| pulls_images || executor.image.starts_with('/');
     let (mut folders, mut files, mut outputs) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
     for output in task.outputs.iter().flatten() {
         let path = inside(fixed_part(&output.path))?;
@@ -68,6 +70,7 @@ pub fn script(
         let streams: Vec<String> = [&executor.stdout, &executor.stderr]
             .into_iter()
             .flatten()
+            .filter(|path| *path != NOWHERE)
             .map(|path| inside(path))
             .collect::<Result<_, _>>()?;
         folders.extend(
@@ -75,10 +78,11 @@ pub fn script(
         );
         let workdir = executor.workdir.as_ref().and_then(|path| inside(path).ok());
         folders.extend(workdir.filter(|workdir| {
-            inputs
-                .iter()
-                .chain(&outputs)
-                .any(|path| path != workdir && gridlore_workflow::is_within(path, workdir))
+            !is_container(executor)
+                || inputs
+                    .iter()
+                    .chain(&outputs)
+                    .any(|path| path != workdir && gridlore_workflow::is_within(path, workdir))
         }));
     }
     let all: BTreeSet<&String> = folders.iter().chain(&files).chain(&inputs).collect();
@@ -92,9 +96,9 @@ pub fn script(
 
     let mut lines = vec![format!("job=$PWD; mkdir -p fs {LOGS}")];
     lines.extend(folders.iter().map(|path| format!("mkdir -p {} || exit 125", quoted(path))));
-    lines.extend(files.iter().map(|path| format!(": >> {}", quoted(path))));
+
     lines.extend(downloads.iter().map(|(url, path)| format!("curl --silent --show-error --fail --globoff --max-redirs 0 --location --create-dirs --output {} --url {} || exit 125", quoted(path), quoted(url))));
-    let is_container = |executor: &Executor| pulls_images || executor.image.starts_with('/');
+
     for (number, executor) in task.executors.iter().enumerate() {
         let (log, mut words) = (format!("\"$job\"/{LOGS}/{number}"), Vec::new());
         let variables = executor.env.iter().flatten();
@@ -108,6 +112,11 @@ pub fn script(
         }
         let (mut before, mut after) = (String::new(), String::new());
         if is_container(executor) {
+            // A file needs to exist to be mounted, and is no output unless it is then written.
+            for path in files.iter().map(|path| quoted(path)) {
+                before += &format!("[ -e {path} ] || touch -d @1 {path}\n");
+                after += &format!("[ $(stat -c %Y {path}) != 1 ] || rm {path}\n");
+            }
             let image = if executor.image.starts_with('/') || executor.image.contains("://") {
                 executor.image.clone()
             } else {
@@ -116,7 +125,7 @@ pub fn script(
             words.extend(
                 variables.map(|(name, value)| quoted(&format!("APPTAINERENV_{name}={value}"))),
             );
-            words.push("\"$GRIDLORE_APPTAINER\" --quiet exec --userns --no-mount bind-paths,home,cwd,tmp --no-eval --bind /job".into());
+            words.push("\"$GRIDLORE_APPTAINER\" --silent exec --userns --no-mount bind-paths,home,cwd,tmp --no-eval --bind /job".into());
             words.extend((!shown.contains(&"/tmp")).then(|| "--bind /tmp".into()));
             words.extend(
                 shown
@@ -138,7 +147,7 @@ pub fn script(
                     quoted(path),
                 );
                 before += &format!(
-                    "[ -L {top} ] || {{ mkdir -p \"$(dirname {path})\" && cp -aT {own} {path}; }} || exit 125\n"
+                    "[ -L {top} ] || [ ! -e {own} ] || {{ mkdir -p \"$(dirname {path})\" && cp -RT {own} {path}; }} || exit 125\n"
                 );
             }
             for path in &outputs {
@@ -154,16 +163,21 @@ pub fn script(
             };
         }
         let stream = |path: &Option<String>, usual: String| {
-            Ok::<_, String>(path.as_deref().map(inside).transpose()?.map_or(usual, |path| {
-                if is_container(executor) || above(&path) == "fs" {
-                    format!("\"$job\"/{}", quoted(&path))
-                } else {
-                    quoted(&path["fs".len()..])
-                }
-            }))
+            Ok::<_, String>(
+                path.as_deref().filter(|path| *path != NOWHERE).map(inside).transpose()?.map_or(
+                    usual,
+                    |path| {
+                        if is_container(executor) || above(&path) == "fs" {
+                            format!("\"$job\"/{}", quoted(&path))
+                        } else {
+                            quoted(&path["fs".len()..])
+                        }
+                    },
+                ),
+            )
         };
         let (stdin, stdout, stderr) = (
-            stream(&executor.stdin, "/dev/null".into())?,
+            stream(&executor.stdin, NOWHERE.into())?,
             stream(&executor.stdout, format!("\"$job\"/{number}.1"))?,
             stream(&executor.stderr, format!("\"$job\"/{number}.2"))?,
         );

@@ -22,7 +22,7 @@ use gridlore_model::{
 };
 use gridlore_scheduler::{Event, Job, Part, Scheduler, Spec};
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -90,8 +90,6 @@ pub struct Engine {
     ready: BTreeMap<SiteName, BTreeSet<(u64, usize)>>,
     /// The steps whose outputs are being collected, or whose inputs are being looked for.
     busy: BTreeSet<usize>,
-    /// The budget of each job that is open.
-    allowances: HashMap<usize, Credits>,
     silent: BTreeMap<SiteName, Instant>,
     gone: BTreeSet<SiteName>,
     /// When it may plan next, and when it must. `None` while it is planning.
@@ -102,8 +100,7 @@ pub struct Engine {
 
 impl Engine {
     pub async fn run(peer: Arc<Peer>, number: u64, shared: Arc<Shared>) {
-        let (background, patterns, agenda, ready, busy, allowances, silent, gone) =
-            Default::default();
+        let (background, patterns, agenda, ready, busy, silent, gone) = Default::default();
         let (plan_between, probe_at, mut changes) =
             (Some([Instant::now(); 2]), Some(Instant::now()), peer.scheduling.changes.clone());
         let mut this = Self {
@@ -115,7 +112,6 @@ impl Engine {
             agenda,
             ready,
             busy,
-            allowances,
             silent,
             gone,
             plan_between,
@@ -169,21 +165,24 @@ impl Engine {
         };
         let (jobs, mut progress) =
             (self.peer.scheduling.read(own).await, lock(&self.shared.progress));
-        let mut spent = HashMap::new();
         for (Part { step, round, .. }, job, has_ended, budget, committed) in jobs.into_iter().rev()
         {
-            let (step, record) = (step as usize, &progress.records[step as usize]);
-            if round < record.round {
+            let step = step as usize;
+            if round < progress.records[step].round {
                 progress.abandoned.extend((!has_ended).then_some(job));
-            } else {
-                progress.set(step, State::Open);
-                let record = progress.change(step);
-                (record.round, record.job, record.spent) = (
-                    round,
-                    Some(job),
-                    record.spent + spent.insert(step, committed).unwrap_or_default(),
-                );
-                self.allowances.extend(budget.map(|budget| (step, budget)));
+                continue;
+            } else if round > progress.records[step].round {
+                progress.set(step, State::Waiting);
+            }
+            progress.set(step, State::Open);
+            progress.hold(step, budget.filter(|_| !has_ended).unwrap_or(committed));
+            let record = progress.change(step);
+            (record.round, record.job) = (round, Some(job));
+        }
+        for step in progress.open.clone() {
+            if progress.records[step].job.is_none() {
+                progress.hold(step, Credits::ZERO);
+                progress.set(step, State::Waiting);
             }
         }
         if progress.is_cancelled {
@@ -222,15 +221,14 @@ impl Engine {
             match (ending, ran) {
                 (None, _) => {}
                 (Some(Ending::Exited(0)), Some(ran)) => {
-                    self.allowances.insert(step, committed);
+                    progress.hold(step, committed);
                     self.busy.insert(step);
                     self.background.spawn(async move {
                         News::Harvested(step, round, peer.harvest(charter, step, ran).await)
                     });
                 }
                 (Some(ending), _) => {
-                    self.allowances.insert(step, committed);
-                    self.settle(progress, step);
+                    progress.hold(step, committed);
                     progress.take_ending(step, &ending);
                     self.is_stale = true;
                     if matches!(ending, Ending::NotStarted { code: 125, .. }) {
@@ -239,12 +237,6 @@ impl Engine {
                 }
             }
         }
-    }
-
-    /// Moves what a step's job has cost, or may have, to its record.
-    fn settle(&mut self, progress: &mut Progress, step: usize) {
-        let record = progress.change(step);
-        record.spent = record.spent + self.allowances.remove(&step).unwrap_or_default();
     }
 
     fn look_for_inputs(&mut self, progress: &Progress, step: usize) {
@@ -305,7 +297,6 @@ impl Engine {
             }
             News::Harvested(step, round, harvest) if progress.records[step].round == round => {
                 self.busy.remove(&step);
-                self.settle(progress, step);
                 match harvest {
                     Ok(Harvest::Made(made)) => progress.set(step, State::Done(made)),
                     Ok(Harvest::Lacks(why)) => progress.fail(step, why),
@@ -316,7 +307,7 @@ impl Engine {
                     ),
                 }
             }
-            News::Harvested(..) => {}
+            News::Harvested(step, ..) => _ = self.busy.remove(&step),
             News::Lost(step, lost) => {
                 self.busy.remove(&step);
                 progress.fresh.push(step);
@@ -357,7 +348,6 @@ impl Engine {
             {
                 progress.abandoned.extend(record.job);
                 self.busy.remove(&step);
-                self.settle(progress, step);
                 progress.try_again(step, format!("{site} is gone"), None);
                 self.is_stale = true;
             }
@@ -376,10 +366,10 @@ impl Engine {
         for step in
             std::mem::take(&mut progress.fresh).into_iter().filter(|step| progress.is_ready(*step))
         {
-            match agenda.places.get(&step).filter(|(site, _)| {
+            match agenda.places.get(&step).filter(|(site, ..)| {
                 progress.records[step].shunned.last() != Some(site) || !self.is_stale
             }) {
-                Some((site, start)) => {
+                Some((site, start, _)) => {
                     _ = self.ready.entry(site.clone()).or_default().insert((*start, step))
                 }
                 None => self.is_stale = true,
@@ -393,15 +383,7 @@ impl Engine {
         {
             room.entry(site.clone()).and_modify(|room| *room = room.saturating_sub(1));
         }
-        let mut funds = progress.charter.workflow.budget.map(|budget| {
-            budget
-                - progress
-                    .records
-                    .iter()
-                    .map(|record| record.spent)
-                    .chain(self.allowances.values().copied())
-                    .sum()
-        });
+
         for (site, ready) in &mut self.ready {
             let (room, mut held) = (room.entry(site.clone()).or_default(), Vec::new());
             while *room > 0
@@ -410,7 +392,9 @@ impl Engine {
                 let Ok(pattern) = &self.patterns[progress.charter.workflow.steps[step].kind] else {
                     continue;
                 };
-                let budget = funds.map(|funds| allowance(funds, progress.waiting, pattern));
+                let funds = progress.charter.workflow.budget.map(|budget| budget - progress.spent);
+                let rate = agenda.places.get(&step).map_or(0.0, |place| place.2);
+                let budget = funds.map(|funds| allowance(funds, progress.waiting, pattern, rate));
                 let awaits_files = !self.silent.is_empty()
                     && progress
                         .loans(step, home)
@@ -421,7 +405,7 @@ impl Engine {
                 } else if self.busy.contains(&step) || awaits_files {
                     held.push((start, step));
                     continue;
-                } else if budget == Some(None) && !self.allowances.is_empty() {
+                } else if budget == Some(None) && !progress.open.is_empty() {
                     held.push((start, step));
                     break;
                 }
@@ -442,11 +426,8 @@ impl Engine {
                     .and_then(|budget| job(progress, part, pattern, [home, site], budget))
                 {
                     Ok((spec, candidates)) => {
-                        self.allowances.extend(spec.wishes.budget.map(|budget| (step, budget)));
-                        (funds, *room) = (
-                            funds.zip(spec.wishes.budget).map(|(funds, taken)| funds - taken),
-                            *room - 1,
-                        );
+                        *room -= 1;
+                        progress.hold(step, spec.wishes.budget.unwrap_or_default());
                         progress.set(step, State::Open);
                         let record = progress.change(step);
                         (record.site, record.times, record.job) =

@@ -23,10 +23,29 @@ fn variables(task: &Task) -> impl Iterator<Item = (String, String)> {
     task.environment.iter().cloned().chain([("GRIDLORE_TASK".into(), task.name.clone())])
 }
 
+/// The kernel takes no argument of over 128 KiB, which a shell line that gathers many files may be.
+fn in_pieces(command: Vec<String>) -> Vec<String> {
+    const PIECE: usize = 30_000;
+    match &command[..] {
+        [shell, flags, line] if shell == "sh" && flags == "-ec" && line.len() > PIECE => {
+            let (start, letters) = (
+                ["sh", "-ec", r#"eval "set --; $(printf %s "$@")""#, "sh"],
+                Vec::from_iter(line.chars()),
+            );
+            start
+                .map(String::from)
+                .into_iter()
+                .chain(letters.chunks(PIECE).map(String::from_iter))
+                .collect()
+        }
+        _ => command,
+    }
+}
+
 /// Of tasks that run together, each rank runs that of its group.
 fn command(step: &Step) -> (Vec<String>, Vec<(String, String)>) {
     if let [only] = &step.tasks[..] {
-        return (only.command.clone(), variables(only).collect());
+        return (in_pieces(only.command.clone()), variables(only).collect());
     }
     let case = |(position, task): (usize, &Task)| {
         let words: Vec<String> = variables(task)
@@ -40,17 +59,28 @@ fn command(step: &Step) -> (Vec<String>, Vec<(String, String)>) {
         )
     };
     let cases: String = step.tasks.iter().enumerate().map(case).collect();
-    (vec!["sh".into(), "-c".into(), format!("case $GRIDLORE_GROUP in\n{cases}esac")], Vec::new())
+    (
+        in_pieces(vec!["sh".into(), "-ec".into(), format!("case $GRIDLORE_GROUP in\n{cases}esac")]),
+        Vec::new(),
+    )
 }
 
-/// What one job may spend of `funds`, if that covers its limit: a fair share, or what dear times need.
-pub fn allowance(funds: Credits, waiting: usize, (spec, _): &Pattern) -> Option<Credits> {
+/// What one job may spend of `funds`, if that covers its limit anywhere: what its planned site asks in
+/// credits a second, and as far as its share goes, enough for prices to rise.
+pub fn allowance(
+    funds: Credits,
+    waiting: usize,
+    (spec, _): &Pattern,
+    rate: f64,
+) -> Option<Credits> {
     let least =
         spec.least_rate.over(spec.ask.limit) + Credits((spec.least_rate > Credits::ZERO).into());
-    (least <= funds)
-        .then(|| Credits(funds.0 / waiting.max(1) as u64).max(least.times(PRICE_DOUBT)).min(funds))
+    let asked =
+        Credits::new(rate * spec.ask.limit.as_secs_f64() * 1.02).unwrap_or(funds).max(least);
+    (least <= funds).then(|| {
+        Credits(funds.0 / waiting.max(1) as u64).clamp(asked, asked.times(PRICE_DOUBT)).min(funds)
+    })
 }
-
 pub fn job(
     progress: &Progress,
     part: Part,
@@ -121,6 +151,15 @@ impl Peer {
                     return Ok(Harvest::Lacks(format!("an output cannot be sent: {note}")));
                 }
                 let manifest = self.manifest_at(&site, user, None, &tree).await?;
+                if let Some(link) = manifest.entries.iter().find(|entry| {
+                    matches!(entry.kind, gridlore_files::Kind::Link(_))
+                        && outputs.contains(&entry.path)
+                }) {
+                    return Ok(Harvest::Lacks(format!(
+                        "its output {} is a link; copy the file instead",
+                        link.path
+                    )));
+                }
                 let there: BTreeSet<&str> =
                     manifest.entries.iter().map(|entry| &*entry.path).collect();
                 let paths: Vec<String> =

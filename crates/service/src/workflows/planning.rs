@@ -17,8 +17,8 @@ const OVERHEAD: f64 = 0.02;
 const PRIOR: f64 = 1.0;
 
 pub struct Agenda {
-    /// For each step that waits, its site and its planned start in microseconds.
-    pub places: HashMap<usize, (SiteName, u64)>,
+    /// For each step that waits, its site, its planned start in microseconds, and its credits a second there.
+    pub places: HashMap<usize, (SiteName, u64, f64)>,
     /// How many steps each site is to have at a time.
     pub slots: BTreeMap<SiteName, usize>,
     pub end: SystemTime,
@@ -153,7 +153,7 @@ pub fn remainder(
         }
         nodes.push(node);
     }
-    let spent: Credits = records.iter().map(|record| record.spent).sum();
+    let spent: Credits = records.iter().map(|record| record.spent - record.held).sum();
     let instance = Instance {
         deadline: workflow
             .deadline
@@ -173,7 +173,17 @@ pub fn plan((instance, steps, terrain): (Instance, Vec<usize>, Terrain), seed: u
         places: steps
             .into_iter()
             .zip(plan.slots)
-            .map(|(step, slot)| (step, (site(slot.processor), (slot.start * 1e6) as u64)))
+            .enumerate()
+            .map(|(task, (step, slot))| {
+                (
+                    step,
+                    (
+                        site(slot.processor),
+                        (slot.start * 1e6) as u64,
+                        instance.rate(task, slot.processor).unwrap_or_default(),
+                    ),
+                )
+            })
             .collect(),
         slots: terrain.sites.iter().map(|site| (site.name.clone(), site.slots)).collect(),
         end: SystemTime::now() + length,

@@ -49,7 +49,9 @@ pub struct Record {
     pub job: Option<u64>,
     pub site: Option<SiteName>,
     pub times: [Option<SystemTime>; 2],
+    /// What its jobs have cost, and what of that is only set aside for the present one.
     pub spent: Credits,
+    pub held: Credits,
     pub failures: u32,
     pub mishaps: u32,
     /// The sites that have let it down.
@@ -74,6 +76,8 @@ pub struct Progress {
     /// The steps that have become ready since they were last taken.
     pub fresh: Vec<usize>,
     pub waiting: usize,
+    /// The sum over the records.
+    pub spent: Credits,
     lacking: Vec<usize>,
 }
 
@@ -116,12 +120,22 @@ impl Progress {
             fresh,
             waiting,
             lacking,
+            spent: Credits::ZERO,
         };
         this.recount();
         this
     }
 
+    /// Says what a step's present job has cost, or may. That stands if the job is given up.
+    pub fn hold(&mut self, step: usize, amount: Credits) {
+        let record = self.change(step);
+        let before = std::mem::replace(&mut record.held, amount);
+        record.spent = record.spent - before + amount;
+        self.spent = self.spent - before + amount;
+    }
+
     pub fn recount(&mut self) {
+        self.spent = self.records.iter().map(|record| record.spent).sum();
         let is_done = |step: usize| matches!(self.records[step].state, State::Done(_));
         let records = &self.records;
         let in_state =
@@ -156,7 +170,9 @@ impl Progress {
         if is_open {
             self.open.insert(step);
         } else if self.open.remove(&step) {
-            self.records[step].round += 1;
+            let record = &mut self.records[step];
+            (record.round, record.held) = (record.round + 1, Credits::ZERO);
+            record.times[1] = record.times[1].or(record.times[0].map(|_| SystemTime::now()));
         }
         if is_done != matches!(old, State::Done(_)) {
             for (child, _) in &self.graph.children[step] {
@@ -195,6 +211,10 @@ impl Progress {
             );
         }
         record.note = Some(format!("it was tried again, because {why}"));
+        self.wait_again(step);
+    }
+
+    fn wait_again(&mut self, step: usize) {
         self.set(step, State::Waiting);
         let is_beyond_hope = |(parent, _): &&(usize, f64)| {
             !self.records[*parent].is_unfinished()
@@ -220,7 +240,7 @@ impl Progress {
         }
         record.shunned.extend(record.site.clone());
         record.note = Some(format!("it was retried, because {why}"));
-        self.set(step, State::Waiting);
+        self.wait_again(step);
     }
 
     pub fn take_ending(&mut self, step: usize, ending: &Ending) {
@@ -247,11 +267,11 @@ impl Progress {
                 if let Some(site) = lost.map(|loan| loan.site.clone()) {
                     self.change(maker).note =
                         Some(format!("it ran again, because {path} was lost at {site}"));
-                    self.set(maker, State::Waiting);
+                    self.wait_again(maker);
                 }
             }
         }
-        self.waiting > before
+        self.waiting != before
     }
 
     /// What a step that is ready reads, and from where.
@@ -299,7 +319,7 @@ impl Progress {
     pub fn status(&self, home: &SiteName, with_tasks: bool) -> WorkflowStatus {
         let (mut status, steps) = (self.summary.clone(), &self.charter.workflow.steps);
         status.counts.clear();
-        status.cost = self.records.iter().map(|record| record.spent).sum();
+        status.cost = self.records.iter().map(|record| record.spent - record.held).sum();
         let mut counts = BTreeMap::new();
         for (step, record) in steps.iter().zip(&self.records) {
             *counts.entry(record.state_name()).or_default() += step.tasks.len();

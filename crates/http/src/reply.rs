@@ -1,0 +1,80 @@
+//! Reading requests and writing replies. Every error is a JSON object with `error`.
+
+use axum::{
+    extract::FromRequestParts,
+    http::{StatusCode, header, request::Parts},
+    response::{IntoResponse, Response},
+};
+use gridlore_service::{Caller, Error, ErrorKind, Peer, api::Call};
+use serde::de::DeserializeOwned;
+use std::sync::Arc;
+
+pub struct Failure(pub StatusCode, pub String);
+
+pub type Outcome = Result<Response, Failure>;
+
+impl Failure {
+    pub fn missing(message: &str) -> Self {
+        Self(StatusCode::NOT_FOUND, message.into())
+    }
+
+    /// For a request whose only input is an id.
+    pub fn of_lookup(error: Error) -> Self {
+        if error.kind == ErrorKind::BadInput { Self::missing(&error.message) } else { error.into() }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(Error { kind, message }: Error) -> Self {
+        let status = match kind {
+            ErrorKind::BadInput => StatusCode::BAD_REQUEST,
+            ErrorKind::Failed => StatusCode::CONFLICT,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self(status, message)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.0, ok(&serde_json::json!({ "error": self.1 })).ok().unwrap_or_default())
+            .into_response()
+    }
+}
+
+pub fn ok(body: &impl serde::Serialize) -> Outcome {
+    Ok(([(header::CONTENT_TYPE, "application/json")], serde_json::to_vec(body).unwrap_or_default())
+        .into_response())
+}
+
+pub fn body<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(bytes)
+        .map_err(|error| Error::bad_input(format!("the request's body: {error}")))
+}
+
+/// The peer, and who is asking.
+#[derive(Clone)]
+pub struct Asker {
+    pub peer: Arc<Peer>,
+    pub caller: Caller,
+    pub token: Arc<str>,
+}
+
+impl Asker {
+    pub async fn call<C: Call>(&self, request: C) -> Result<C::Reply, Error> {
+        self.peer.call(&self.caller, request).await
+    }
+
+    /// A stream ends when its token is revoked.
+    pub fn is_still_welcome(&self) -> bool {
+        self.peer.authenticate(&self.token).is_some()
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Asker {
+    type Rejection = StatusCode;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, StatusCode> {
+        parts.extensions.remove().ok_or(StatusCode::UNAUTHORIZED)
+    }
+}

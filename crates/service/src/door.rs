@@ -1,0 +1,93 @@
+//! Where HTTP and LDAP clients come in: plainly on loopback, or with TLS.
+
+use crate::{Context, Error, Result, settings::Tls};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    task::JoinSet,
+};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
+};
+
+const HANDSHAKE: Duration = Duration::from_secs(10);
+const MAX_HANDSHAKES: usize = 256;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
+
+pub type Stream = Box<dyn Duplex>;
+
+pub struct Door {
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    handshakes: JoinSet<io::Result<Stream>>,
+    pub url: String,
+}
+
+#[expect(deprecated, reason = "the other provider needs CMake and a long build")]
+fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
+    let chain = CertificateDer::pem_file_iter(certificate)
+        .and_then(Iterator::collect)
+        .doing(format_args!("read the certificate {}", certificate.display()))?;
+    let key =
+        PrivateKeyDer::from_pem_file(key).doing(format_args!("read the key {}", key.display()))?;
+    let builder = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+        .with_safe_default_protocol_versions();
+    let config =
+        builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
+    Ok(Arc::new(config.doing("use the certificate and key of `[tls]`")?).into())
+}
+
+impl Door {
+    pub(crate) fn open(
+        site: &crate::site::Site,
+        scheme: &str,
+        address: Option<SocketAddr>,
+        tls: Option<&Tls>,
+    ) -> Result<Self> {
+        let address = address.unwrap_or((std::net::Ipv4Addr::LOCALHOST, 0).into());
+        if tls.is_none() && !address.ip().is_loopback() {
+            return Err(Error::bad_input(format!(
+                "site.toml: `{scheme}.listen` is not on loopback, so it needs `[tls]` with a `certificate` and a `key`"
+            )));
+        }
+        let listener = site.listen(&format!("{scheme} port"), address, std::iter::empty())?;
+        let listener = listener
+            .set_nonblocking(true)
+            .and_then(|()| TcpListener::from_std(listener))
+            .doing("listen")?;
+        let bound = listener.local_addr().doing("listen")?;
+        let place = if bound.ip().is_unspecified() {
+            format!("{}:{}", gridlore_formats::host::name(), bound.port())
+        } else {
+            bound.to_string()
+        };
+        let url = format!("{scheme}{}://{place}", if tls.is_some() { "s" } else { "" });
+        Ok(Self { listener, tls: tls.map(acceptor).transpose()?, handshakes: JoinSet::new(), url })
+    }
+
+    pub async fn enter(&mut self) -> Stream {
+        loop {
+            tokio::select! {
+                Some(shaken) = self.handshakes.join_next() => if let Ok(Ok(stream)) = shaken { return stream },
+                accepted = self.listener.accept(), if self.handshakes.len() < MAX_HANDSHAKES => {
+                    let Ok((stream, _)) = accepted else {
+                        tokio::time::sleep(Duration::from_millis(50)).await;
+                        continue;
+                    };
+                    let _ = stream.set_nodelay(true);
+                    let Some(tls) = self.tls.clone() else { return Box::new(stream) };
+                    self.handshakes.spawn(async move { Ok(Box::new(tokio::time::timeout(HANDSHAKE, tls.accept(stream)).await??) as Stream) });
+                }
+            }
+        }
+    }
+}
