@@ -117,7 +117,10 @@ fn odd(options: &[&str]) -> (Testnet, Doors) {
     );
     let mut files = vec![
         ("odd/m.ttl".to_owned(), turtle("odd", &body)),
-        ("odd/site.toml".into(), "[prices]\ncore = 2.0\ndynamic = true".into()),
+        (
+            "odd/site.toml".into(),
+            "[prices]\ncore = 2.0\ndynamic = true\n[scheduler]\npolicy = 'easy'".into(),
+        ),
     ];
     for site in
         fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../testnet/example")).unwrap().flatten()
@@ -253,6 +256,7 @@ fn the_directory_has_scopes_limits_and_live_figures_and_needs_a_token_even_over_
     assert_eq!(doors.names(&["(GLUE2ComputingShareUsedSlots=3)"]).len(), 1);
     net.control("pause", &["oslo"]).ok();
     assert_eq!(doors.names(&["(objectClass=GLUE2ComputingShare)"]).len(), 6);
+    doors.search(&["(&(gridloreGPUs>=1)(objectClass=*))"]).ok();
     doors.search(&["(objectClass=GLUE2ComputingShare)"]).fails(52, "oslo did not answer");
 
     let anonymous = |base: &str| {

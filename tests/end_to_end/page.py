@@ -54,7 +54,7 @@ with sync_playwright() as playwright:
     visit("Sites")
     shows("sites", "Gbit/s")
     visit("odd")
-    for state in ("running", "backfilled", "next"):
+    for state in ("running", "backfilled", "reserved"):
         expect(main.locator(f"rect.{state}")).to_have_count(1)
     shows("calendar", markup)
     visit("Workflows")

@@ -3,6 +3,7 @@
 import pathlib
 import sys
 
+import requests
 import tes
 
 url, token, share = sys.argv[1], sys.argv[2], pathlib.Path(sys.argv[3])
@@ -57,7 +58,7 @@ outside = [f"{share.parent}/sites", f"file://{share}/../sites", f"{share}/link/s
 for place in [*outside, "http://127.0.0.1:1/"]:
     try:
         task("outside", "true", inputs=[tes.Input(url=place, path="/x")])
-    except Exception as error:
+    except requests.RequestException as error:
         assert "400" in str(error), error
     else:
         raise AssertionError(place)

@@ -199,7 +199,12 @@ impl Filter {
         };
         let gpu = |condition| Expr::part(PartKind::Gpu, condition).apart();
         match self {
-            Self::All(filters) => Expr::all(filters.iter().map(|filter| filter.query(kind))),
+            Self::All(filters) => {
+                let each = filters
+                    .iter()
+                    .map(|filter| Some(filter.query(kind)).filter(|query| *query != Expr::FALSE));
+                each.collect::<Option<Vec<_>>>().map_or(Expr::FALSE, Expr::all)
+            }
             Self::Any(filters) => Expr::any(filters.iter().map(|filter| filter.query(kind))),
             Self::Not(_) | Self::Test(.., true) => Expr::TRUE,
             Self::Where(expression, _) if kind == Kind::Environment => expression.clone().apart(),
