@@ -380,3 +380,17 @@ fn there_are_completions_and_a_manual_page() {
             && said(&["man"]).contains(".TH gridlore 1")
     );
 }
+
+#[test]
+fn without_tls_nothing_listens_beyond_loopback() {
+    for interface in ["http", "ldap"] {
+        let root = scratch();
+        let site = crate::support::Site::at(root.path().join("a"));
+        write(
+            &site.folder.join("site.toml"),
+            &format!("[{interface}]\nlisten = '192.0.2.1:7469'\n"),
+        );
+        crate::federation::found(&site, "a");
+        site.run(&["node"]).fails(2, "needs `[tls]`");
+    }
+}

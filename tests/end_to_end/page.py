@@ -46,7 +46,7 @@ with sync_playwright() as playwright:
     main.get_by_text("why").first.press("Enter")
     shows("search", "common ontology")
     page.goto(f"{origin}/#search/gpus >= 99")
-    shows("nothing", "Falls short")
+    shows("nothing", "gpus >= 99: ")
     page.goto(f"{origin}/#ontology/Ampere")
     shows("ontology", "A100")
     page.goto(f"{origin}/#ontology/odd:Big")

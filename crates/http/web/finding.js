@@ -51,7 +51,9 @@ export async function search(main, text, signal) {
     table(["Machine", "Site", "Cores", "Memory", "CPU", "GPUs", "Network", ""], found.machines, (machine) => [
       machine.name, link("calendar", machine.site), machine.cores, size(machine.memory), parts(machine.cpu), parts(machine.gpu), parts(machine.network), why(machine.why),
     ], found.explanation?.summary),
-    table(["Nearest", "Site", "Falls short"], found.explanation?.nearest ?? [], (miss) => [miss.hosts, miss.site, miss.shortfalls.join("; ")]),
+    table(["Nearest", "Site", "Falls short"], found.explanation?.nearest ?? [], (miss) => [
+      miss.hosts, miss.site, miss.shortfalls.map((/** @type {Json} */ each) => `${each.clause}: ${each.detail}`).join("; "),
+    ]),
   );
 }
 

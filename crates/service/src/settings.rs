@@ -490,7 +490,6 @@ mod tests {
         for (text, said) in [
             ("[jobs]\nguest = []", "site.toml:2: unknown field `guest`"),
             ("\n[discovery]\ncache = 512", "site.toml:3: `512` has no unit"),
-            ("[http]\nlisten = \"0.0.0.0:80\"", "site.toml:2: HTTP has no TLS"),
             ("[network]\nadvertise = [\"host\"]", "site.toml:2: \"host\" is not HOST:PORT"),
             ("version = 2", "site.toml:1: this gridlore reads settings of version 1"),
         ] {
