@@ -11,7 +11,7 @@ mod snapshot;
 mod store;
 mod unpack;
 
-pub use manifest::{Entry, Kind, Manifest, merge, relative};
+pub use manifest::{Entry, Kind, Manifest, is_within, merge, relative};
 pub use pack::{Ignored, Origin, cut, pack, seal, size};
 pub use snapshot::{Copied, Survey};
 pub use store::{RESERVE_BYTES, Store, free_bytes, is_full};

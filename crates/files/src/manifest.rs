@@ -59,13 +59,14 @@ pub(crate) fn stays_inside(path: &str, target: &str) -> bool {
         && parts.all(|part| matches!(part, Component::Normal(_)))
 }
 
+/// Whether a path is that folder, or below it.
+pub fn is_within(path: &str, folder: &str) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
 impl Entry {
     pub fn is_within(&self, path: &str) -> bool {
-        path == "."
-            || self
-                .path
-                .strip_prefix(path)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        path == "." || is_within(&self.path, path)
     }
 }
 

@@ -79,7 +79,7 @@ impl Peer {
     pub(crate) async fn serve_socket(self: Arc<Self>, listener: UnixListener) -> Result<()> {
         let (seats, own) =
             (Arc::new(Semaphore::new(MAX_USER_CONNECTIONS)), rustix::process::geteuid().as_raw());
-        let own_account = account_name(own);
+        let own_account = self.own_caller().user.account;
         let mut connections = tokio::task::JoinSet::new();
         loop {
             while connections.try_join_next().is_some() {}

@@ -28,6 +28,11 @@ fn definition(name: &'static str) -> TableDefinition<'static, &'static str, &'st
     TableDefinition::new(name)
 }
 
+/// A number as a key, which sorts as the numbers do.
+pub fn key(number: u64) -> String {
+    format!("{number:012}")
+}
+
 /// Changes that are saved all together or not at all.
 #[derive(Clone, Default)]
 pub struct Batch(Vec<(&'static str, String, Option<Vec<u8>>)>);

@@ -27,20 +27,6 @@ impl Peer {
         matches!(self.ask_files(&user.site, request).await, Ok(Reply::Holds(answer)) if answer == [true])
     }
 
-    /// The list of a tree that `site` has, without its files.
-    pub(crate) async fn manifest_at(
-        self: &Arc<Self>,
-        site: &SiteName,
-        user: &UserName,
-        job: Option<u64>,
-        tree: &gridlore_model::job::Tree,
-    ) -> Result<Manifest> {
-        for chunk in &tree.manifest {
-            self.clone().pull_batch(site.clone(), user.clone(), job, vec![*chunk]).await?;
-        }
-        tokio::task::block_in_place(|| self.files.manifest(user, tree)).map_err(Error::failed)
-    }
-
     /// Pulls the files of one loan, and no others of its tree.
     pub(crate) async fn borrow(
         self: Arc<Self>,

@@ -205,9 +205,7 @@ impl Peer {
             .iter()
             .filter(|(name, _)| run.tasks.is_none() || name != "GRIDLORE_INDEX");
         let user = variables([("USER", ask.user.account.to_string())]);
-        let is_own_account = || {
-            ask.user.account == crate::control::account_name(rustix::process::geteuid().as_raw())
-        };
+        let is_own_account = || ask.user.account == self.own_caller().user.account;
         let tasks = run.tasks.clone().unwrap_or(0..0);
         let indexes = launch
             .script

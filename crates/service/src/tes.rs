@@ -8,7 +8,7 @@ use crate::{
     Error, Peer, Result,
     api::{Cancel, GetJob, JobStatus, ListOutputs, Machines, Submit},
     control::Caller,
-    database::{Batch, Table},
+    database::{Batch, Table, key},
     json::instant,
 };
 use gridlore_files::{Kind, Manifest};
@@ -45,10 +45,6 @@ struct Record {
     warnings: Vec<String>,
     outcome: Option<(State, Log)>,
     ended: Option<SystemTime>,
-}
-
-fn key(number: u64) -> String {
-    format!("{number:012}")
 }
 
 /// Takes the parameters that are not known out of the task, as the specification asks.
@@ -227,15 +223,10 @@ impl Peer {
         }
     }
 
-    async fn job_of_task(
-        self: &Arc<Self>,
-        number: u64,
-        user: &UserName,
-        wait: bool,
-    ) -> Result<JobStatus> {
+    async fn job_of_task(self: &Arc<Self>, number: u64, user: &UserName) -> Result<JobStatus> {
         self.get_job(
             &Caller { user: user.clone(), is_admin: false },
-            GetJob { id: number.to_string(), wait },
+            GetJob { id: number.to_string(), wait: false },
         )
         .await
     }
@@ -265,10 +256,8 @@ impl Peer {
         Record { user, task, .. }: &Record,
         log: &mut Log,
     ) -> Result<State> {
-        let (status, caller) = (
-            self.job_of_task(number, user, false).await?,
-            Caller { user: user.clone(), is_admin: false },
-        );
+        let (status, caller) =
+            (self.job_of_task(number, user).await?, Caller { user: user.clone(), is_admin: false });
         *log = log_of(&status);
         let (mut left, mut gaps) = (Manifest::default(), Vec::new());
         if status.started.is_some() {
@@ -354,7 +343,7 @@ impl Peer {
                     Log::default(),
                 )
             }
-            None => self.job_of_task(number, &user, false).await.map_or(
+            None => self.job_of_task(number, &user).await.map_or(
                 (State::Unknown, Log::default()),
                 |status| {
                     (

@@ -328,6 +328,20 @@ impl Peer {
             .map(|()| bytes)
     }
 
+    /// The list of a tree that `site` has, without its files.
+    pub(crate) async fn manifest_at(
+        self: &Arc<Self>,
+        site: &SiteName,
+        user: &UserName,
+        job: Option<u64>,
+        tree: &Tree,
+    ) -> Result<Manifest> {
+        for chunk in &tree.manifest {
+            self.clone().pull_batch(site.clone(), user.clone(), job, vec![*chunk]).await?;
+        }
+        tokio::task::block_in_place(|| self.files.manifest(user, tree)).map_err(Error::failed)
+    }
+
     /// Pulls what is missing of a tree for a moment. Returns how many of its bytes are here, or `None` if all are.
     pub(crate) async fn pull_some(
         self: &Arc<Self>,
@@ -345,14 +359,7 @@ impl Peer {
         let (_turn, began) = (self.files.turn((user, tree)).await, Instant::now());
         let pull =
             |batch: Vec<Chunk>| self.clone().pull_batch(site.clone(), user.clone(), job, batch);
-        for chunk in &tree.manifest {
-            pull(vec![*chunk]).await?;
-        }
-        let (manifest, mut before) = (
-            tokio::task::block_in_place(|| self.files.manifest(user, tree))
-                .map_err(Error::failed)?,
-            0,
-        );
+        let (manifest, mut before) = (self.manifest_at(site, user, job, tree).await?, 0);
         let is_done = |chunk: &&Chunk| {
             before += u64::from(chunk.length);
             before <= done

@@ -12,7 +12,7 @@ use crate::{
         CancelWorkflow, GetWorkflow, Outputs, StartWorkflow, Survey, WorkflowStatus, workflow_id,
     },
     control::Caller,
-    database::{Batch, Table},
+    database::{Batch, Table, key},
     lock,
 };
 use gridlore_files::Manifest;
@@ -45,12 +45,8 @@ pub struct Shared {
 #[derive(Default)]
 pub struct Workflows(Mutex<BTreeMap<u64, Arc<Shared>>>);
 
-fn key(number: u64) -> String {
-    format!("{number:012}")
-}
-
 fn step_key(number: u64, step: usize) -> String {
-    format!("{number:012}/{step:06}")
+    format!("{}/{step:06}", key(number))
 }
 
 fn prints(workflow: &Workflow, graph: &Graph, inputs: &Manifest) -> Result<Vec<([u8; 32], u64)>> {

@@ -13,4 +13,4 @@ pub use graph::{Graph, MAX_EDGES, MAX_TASKS, Node};
 pub use plan::{
     Algorithm, Instance, MAX_PROCESSORS, Plan, Processor, SiteOffer, Slot, Terrain, USUAL_BANDWIDTH,
 };
-pub use workflow::{Needs, Step, Task, Workflow, is_within};
+pub use workflow::{Needs, Step, Task, Workflow};

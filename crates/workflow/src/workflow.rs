@@ -60,10 +60,6 @@ pub struct Workflow {
     pub budget: Option<Credits>,
 }
 
-pub fn is_within(path: &str, folder: &str) -> bool {
-    path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-}
-
 impl Step {
     pub fn name(&self) -> String {
         self.tasks.iter().map(|task| &*task.name).collect::<Vec<_>>().join("+")

@@ -61,6 +61,10 @@ fn check_inputs(workflow: &Workflow, file: &Path) -> Result<()> {
     )))
 }
 
+fn is_over(task: &TaskStatus) -> bool {
+    !["waiting", "queued", "running"].contains(&&*task.state)
+}
+
 fn counts(status: &WorkflowStatus) -> String {
     let each = STATES
         .iter()
@@ -126,7 +130,7 @@ fn follow(console: &Console, client: &mut Client, id: &str) -> Result<WorkflowSt
     let (is_terminal, mut said, mut say_at) =
         (std::io::stderr().is_terminal(), String::new(), Instant::now());
     let mut status = client.call(GetWorkflow { id: id.into(), with_tasks: false, wait: false })?;
-    let is_over = |task: &TaskStatus| !["waiting", "queued", "running"].contains(&&*task.state);
+
     while status.ended.is_none() && !status.tasks.first().is_some_and(is_over) {
         let left = status
             .expected_end
@@ -295,10 +299,7 @@ fn logs(console: &Console, client: &mut Client, id: &str, is_following: bool) ->
             all.push(json);
             exit = if is_whole { exit } else { Exit::INCOMPLETE };
         }
-        if !is_following
-            || status.ended.is_some()
-            || (is_one && !["waiting", "queued", "running"].contains(&&*status.tasks[0].state))
-        {
+        if !is_following || status.ended.is_some() || (is_one && is_over(&status.tasks[0])) {
             console.result(
                 || {
                     if is_one {

@@ -36,7 +36,7 @@ pub fn place(settings: &Settings, text: &str) -> Result<Place, String> {
     let is_allowed = |url: &Url| {
         let covers = |allowed: Url| {
             allowed.origin() == url.origin()
-                && gridlore_workflow::is_within(url.path(), allowed.path().trim_end_matches('/'))
+                && gridlore_files::is_within(url.path(), allowed.path().trim_end_matches('/'))
         };
         // A server may read these as a way up.
         !["%2f", "%5c", "..;", "%2e;", "%25"]

@@ -82,7 +82,7 @@ pub fn script(
                 || inputs
                     .iter()
                     .chain(&outputs)
-                    .any(|path| path != workdir && gridlore_workflow::is_within(path, workdir))
+                    .any(|path| path != workdir && gridlore_files::is_within(path, workdir))
         }));
     }
     let all: BTreeSet<&String> = folders.iter().chain(&files).chain(&inputs).collect();

@@ -1,12 +1,13 @@
 //! How far a workflow has come, and what follows from each task's end. No I/O.
 
 use crate::api::{TaskStatus, WorkflowStatus};
+use gridlore_files::is_within;
 use gridlore_model::{
     SiteName, UserName,
     job::{Ending, JobId, Loan, Tree},
     money::Credits,
 };
-use gridlore_workflow::{Graph, Workflow, is_within};
+use gridlore_workflow::{Graph, Workflow};
 use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeMap, BTreeSet},
