@@ -9,6 +9,7 @@ use gridlore_testnet::{Options, Plan, Testnet};
 use std::{
     io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
+    path::Path,
     process::Command,
 };
 use tempfile::TempDir;
@@ -19,26 +20,39 @@ pub struct Federation {
     pub net: Testnet,
     /// From nothing to everything published, with the making and starting of the sites.
     pub up_ms: f64,
-    _root: TempDir,
+    root: TempDir,
 }
 
 impl Federation {
     pub fn of_plans(plans: &[Plan]) -> Self {
+        Self::up(plans, None, "")
+    }
+
+    fn up(plans: &[Plan], share: Option<&Path>, settings: &str) -> Self {
         let root = tempfile::tempdir().unwrap();
-        let options =
-            Options { program: PROGRAM.as_ref(), share: None, settings: "", detached: false };
+        let options = Options { program: PROGRAM.as_ref(), share, settings, detached: false };
         let ((net, _), up_ms) = timed(|| Testnet::up(root.path(), plans, &options).unwrap());
-        Self { net, up_ms, _root: root }
+        Self { net, up_ms, root }
     }
 
     /// A site for each inventory, in order, and last one that owns no machine.
     pub fn of_sites<'a>(inventories: impl Iterator<Item = &'a [Machine]>) -> Self {
-        let site = |(index, machines)| Plan {
-            sources: vec![Source::new("fleet.csv", spreadsheet(machines))],
-            ..Plan::empty(format!("s{index:03}").parse().unwrap())
-        };
         let asker = Plan::empty("visitor".parse().unwrap());
-        Self::of_plans(&inventories.enumerate().map(site).chain([asker]).collect::<Vec<_>>())
+        Self::of_plans(&plans(inventories).chain([asker]).collect::<Vec<_>>())
+    }
+
+    /// A site for each inventory, with a folder that their jobs can write to.
+    pub fn sharing<'a>(
+        inventories: impl Iterator<Item = &'a [Machine]>,
+        share: &Path,
+        settings: &str,
+    ) -> Self {
+        Self::up(&plans(inventories).collect::<Vec<_>>(), Some(share), settings)
+    }
+
+    /// The same testnet, for a thread that partitions it.
+    pub fn reopen(&self) -> Testnet {
+        Testnet::open(self.root.path(), PROGRAM.as_ref()).unwrap()
     }
 
     pub fn of_fleet(fleet: &[Machine], sites: usize) -> Self {
@@ -99,6 +113,13 @@ impl Drop for Federation {
     }
 }
 
+fn plans<'a>(inventories: impl Iterator<Item = &'a [Machine]>) -> impl Iterator<Item = Plan> {
+    inventories.enumerate().map(|(index, machines)| Plan {
+        sources: vec![Source::new("fleet.csv", spreadsheet(machines))],
+        ..Plan::empty(format!("s{index:03}").parse().unwrap())
+    })
+}
+
 pub fn shares(fleet: &[Machine], sites: usize) -> impl Iterator<Item = &[Machine]> {
     (0..sites).map(move |site| &fleet[fleet.len() * site / sites..fleet.len() * (site + 1) / sites])
 }
@@ -120,11 +141,16 @@ impl Http {
     pub fn ask(&mut self, query: &Query) -> (usize, f64) {
         let condition: String =
             query.expression().bytes().map(|byte| format!("%{byte:02X}")).collect();
+        let (body, ms) = self.get(&format!("/api/v1/machines?where={condition}"));
+        (hits(&body), ms)
+    }
+
+    pub fn get(&mut self, path: &str) -> (Vec<u8>, f64) {
         let request = format!(
-            "GET /api/v1/machines?where={condition} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\n\r\n",
+            "GET {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\n\r\n",
             self.token
         );
-        let (body, ms) = timed(|| {
+        timed(|| {
             self.stream.get_mut().write_all(request.as_bytes()).unwrap();
             let lines = self.stream.by_ref().lines().map(Result::unwrap);
             let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
@@ -132,7 +158,6 @@ impl Http {
             let mut body = vec![0; length.unwrap().parse().unwrap()];
             self.stream.read_exact(&mut body).unwrap();
             body
-        });
-        (hits(&body), ms)
+        })
     }
 }

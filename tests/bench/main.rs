@@ -12,12 +12,13 @@ mod openldap;
 mod rivals;
 mod scale;
 mod slurm;
+mod soak;
 
 const MACHINES: usize = 100_000;
 const SITES: usize = 32;
 const SEED: u64 = 2027;
 
-const PARTS: [(&str, fn()); 10] = [
+const PARTS: [(&str, fn()); 11] = [
     ("rivals", rivals::run),
     ("ldap", rivals::directories),
     ("groups", groups::run),
@@ -28,6 +29,7 @@ const PARTS: [(&str, fn()); 10] = [
     ("queue", jobs::queue),
     ("files", files::run),
     ("churn", scale::churn),
+    ("soak", soak::run),
 ];
 
 fn main() {

@@ -151,7 +151,12 @@ impl OpenLdap {
 }
 
 impl Client {
-    pub fn new(port: u16, token: Option<String>) -> Self {
+    pub fn of(site: &gridlore_testnet::Status) -> Self {
+        let port = site.ldap.as_ref().unwrap().rsplit(':').next().unwrap();
+        Self::new(port.parse().unwrap(), site.token.clone())
+    }
+
+    fn new(port: u16, token: Option<String>) -> Self {
         let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
         stream.set_nodelay(true).unwrap();
         if let Some(token) = &token {

@@ -58,9 +58,7 @@ pub fn run() {
 pub fn directories() {
     let (fleet, random) = (&fleet(MACHINES, Kind::Distinct, SEED), &mut Rng::with_seed(SEED));
     let (federation, mut theirs) = (Federation::of_fleet(fleet, SITES), OpenLdap::start(fleet));
-    let asker = federation.net.status().unwrap().pop().unwrap();
-    let port = asker.ldap.unwrap().rsplit(':').next().unwrap().parse().unwrap();
-    let mut ours = crate::openldap::Client::new(port, asker.token);
+    let mut ours = crate::openldap::Client::of(&federation.net.status().unwrap().pop().unwrap());
     println!("{MACHINES} machines through LDAP");
     for (sort, make) in SORTS {
         let mut round = || {

@@ -80,7 +80,8 @@ impl Peer {
             self.blocking(move |_| peer.resume_tasks(false))
                 .await
                 .unwrap_or_else(|error| tracing::warn!("{error}"));
-            tokio::time::sleep(EVERY).await;
+            let keep = self.settings.borrow().files.keep();
+            tokio::time::sleep(EVERY.min(keep / 4).max(Duration::from_secs(1))).await;
         }
     }
 }
