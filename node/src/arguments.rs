@@ -1,11 +1,15 @@
 //! The command line.
 
+mod find;
 mod job;
 mod sim;
+mod testnet;
 mod workflow;
 
+pub use find::{Find, Sparql};
 pub use job::{Job, Needs, begin};
 pub use sim::{Sim, SimFaults, SimMarket, SimNetwork, SimTrace};
+pub use testnet::{Sites, Testnet};
 pub use workflow::{Goals, Plan as WorkflowPlan, Workflow};
 
 use clap::{Args, Parser, Subcommand};
@@ -289,112 +293,4 @@ pub struct NewSite {
     /// What other sites should dial [default: this host's addresses]
     #[arg(long, value_name = "HOST:PORT", value_parser = check_address)]
     pub advertise: Vec<String>,
-}
-
-#[derive(Args)]
-pub struct Find {
-    /// What the machines must meet. `Machine` finds them all
-    #[arg(required_unless_present = "request", conflicts_with = "request", value_name = "EXPR")]
-    pub condition: Vec<String>,
-    /// Find disjoint groups of machines, as a TOML or RDF file asks
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["limit", "why"])]
-    pub request: Option<PathBuf>,
-    /// List only the best N
-    #[arg(long, value_name = "N")]
-    pub limit: Option<u64>,
-    /// Show the chain by which each machine matches, and whose axiom each step is
-    #[arg(long)]
-    pub why: bool,
-    /// Show the query's way through the DHT
-    #[arg(long)]
-    pub trace: bool,
-    /// Ask the owners when each machine could start a job of yours, and list the soonest first
-    #[arg(long, conflicts_with_all = ["request", "why", "trace"])]
-    pub free: bool,
-    /// How long to search for groups
-    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "TIME")]
-    pub timeout: Duration,
-    #[command(
-        flatten,
-        next_help_heading = "The job that --free asks about (by default, the least that EXPR asks for)"
-    )]
-    pub needs: Needs,
-}
-
-#[derive(Args)]
-pub struct Sparql {
-    /// The query, or `-` to read it from standard input
-    pub query: String,
-    /// Query this site's own knowledge base
-    #[arg(long)]
-    pub local: bool,
-    /// How long the query may take
-    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "TIME")]
-    pub timeout: Duration,
-}
-
-#[derive(Subcommand)]
-pub enum Testnet {
-    /// Start a peer for each sub-folder of --sites, and return when all is published
-    Up {
-        #[arg(value_name = "DIR")]
-        root: PathBuf,
-        /// A folder with a sub-folder of descriptions for each site
-        #[arg(long, value_name = "FOLDER")]
-        sites: Option<PathBuf>,
-        /// Add empty sites, up to N in all
-        #[arg(long, default_value_t = 0, value_name = "N", hide_default_value = true)]
-        peers: usize,
-        /// A folder that all jobs may read and write
-        #[arg(long, value_name = "PATH")]
-        share: Option<PathBuf>,
-        /// A setting for every site, such as 'discovery.replicas = 3'
-        #[arg(long, value_name = "TOML")]
-        set: Vec<String>,
-    },
-    /// List the sites, with their folders and processes
-    Status {
-        #[arg(value_name = "DIR")]
-        root: PathBuf,
-    },
-    /// Add a site
-    Add {
-        #[arg(value_name = "DIR")]
-        root: PathBuf,
-        name: SiteName,
-        /// The folder of its descriptions
-        #[arg(long, value_name = "FOLDER")]
-        from: Option<PathBuf>,
-    },
-    /// Restart dead sites; with no name, all of them
-    Start(Sites),
-    /// Kill sites' peers with SIGKILL
-    Kill(Sites),
-    /// Freeze sites' peers with SIGSTOP
-    Pause(Sites),
-    /// Wake frozen peers; with no name, all of them
-    Resume(Sites),
-    /// Lose all messages between these sites and the others; with no name, heal that
-    Partition(Sites),
-    /// Delay messages among these sites, between one and all others, or with no name everywhere
-    Delay {
-        #[arg(value_name = "DIR")]
-        root: PathBuf,
-        /// One way, such as 20ms
-        #[arg(value_parser = parse_duration)]
-        time: Duration,
-        names: Vec<String>,
-    },
-    /// Stop every peer and job. The sites' folders stay
-    Down {
-        #[arg(value_name = "DIR")]
-        root: PathBuf,
-    },
-}
-
-#[derive(Args)]
-pub struct Sites {
-    #[arg(value_name = "DIR")]
-    pub root: PathBuf,
-    pub names: Vec<String>,
 }

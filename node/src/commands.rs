@@ -9,6 +9,7 @@ pub mod jobs;
 pub mod knowledge;
 pub mod ledger;
 pub mod market;
+pub mod peer;
 pub mod sim;
 pub mod site;
 pub mod sparql;

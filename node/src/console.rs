@@ -82,7 +82,7 @@ impl Console {
         text: impl FnOnce() -> String,
     ) {
         if self.json {
-            let mut bytes = serde_json::to_vec(&json()).unwrap_or_default();
+            let mut bytes = gridlore_service::json::encode(&json());
             bytes.push(b'\n');
             write_out(&bytes);
         } else {

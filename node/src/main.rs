@@ -8,7 +8,7 @@ mod show;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
-    access, autonomy, demo, files, find, jobs, knowledge, ledger, market, sim, site, sparql,
+    access, autonomy, demo, files, find, jobs, knowledge, ledger, market, peer, sim, site, sparql,
     submission, terms, testnet, trace, workflow,
 };
 use console::{Console, Exit};
@@ -52,9 +52,9 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Join { token, client, home, options } => {
             site::join(console, &folder()?, &token, (client, home), &options)
         }
-        Command::Node => site::node(console, &folder()?),
-        Command::Info => site::info(console, &folder()?),
-        Command::Doctor => Ok(site::doctor(console, &folder()?)),
+        Command::Node => peer::node(console, &folder()?),
+        Command::Info => peer::info(console, &folder()?),
+        Command::Doctor => Ok(peer::doctor(console, &folder()?)),
         Command::Promote { name } => site::promote(console, &folder()?, name),
         Command::Revoke { name, invitation } => site::revoke(console, &folder()?, name, invitation),
         Command::Sim(arguments::Sim::Network(options)) => sim::network(console, options),
@@ -62,9 +62,9 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Sim(arguments::Sim::Faults(options)) => sim::faults(console, &options),
         Command::Sim(arguments::Sim::Market(options)) => market::run(console, options),
         Command::Ledger { csv } => ledger::run(console, &folder()?, csv.as_deref()),
-        Command::Sites => site::list(console, &folder()?),
-        Command::Allow { guests } => site::set_guests(console, &folder()?, guests, Vec::new()),
-        Command::Deny { guests } => site::set_guests(console, &folder()?, Vec::new(), guests),
+        Command::Sites => peer::list(console, &folder()?),
+        Command::Allow { guests } => autonomy::set_guests(console, &folder()?, guests, Vec::new()),
+        Command::Deny { guests } => autonomy::set_guests(console, &folder()?, Vec::new(), guests),
         Command::Ban { who } => autonomy::ban(console, &folder()?, who, true),
         Command::Unban { who } => autonomy::ban(console, &folder()?, who, false),
         Command::Drain { machines } => autonomy::drain(console, &folder()?, machines, true),
@@ -77,7 +77,7 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
             files::copy(console, &folder()?, (&id, rank), &path, &target)
         }
         Command::Exec { id, rank, command } => jobs::exec(console, &folder()?, id, rank, command),
-        Command::Leave { name } => autonomy::leave(console, &folder()?, &name),
+        Command::Leave { name } => site::leave(console, &folder()?, &name),
         Command::Fetch { id } => files::fetch(console, &folder()?, &id),
         Command::Pilot { folder, patience } => gridlore_service::slurm::serve(folder, patience)
             .doing("run on this node")

@@ -7,3 +7,4 @@ pub mod ledger;
 pub mod machines;
 pub mod sites;
 pub mod table;
+pub mod workflows;

@@ -1,23 +1,25 @@
 //! Federations on one host: a real peer process on loopback for each site.
 
 pub mod example;
+mod faults;
+mod plan;
 mod process;
 
+pub use plan::Plan;
+
 use gridlore_executor::pid_lock;
-use gridlore_formats::Source;
 use gridlore_model::{
     SiteName,
     text::{did_you_mean, some_of},
 };
 use gridlore_service::{
     Client, Context, Error, Folder, Result,
-    api::{GetInfo, Impair, Invite, Load, Settle},
+    api::{GetInfo, Invite, Load, Settle},
     settings::{self, Settings},
     setup,
 };
 use serde::{Deserialize, Serialize};
 use std::{
-    collections::BTreeMap,
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -32,72 +34,6 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// How many sites are worked on at once.
 const WORKERS: usize = 8;
 
-/// What a site starts with.
-#[derive(Clone)]
-pub struct Plan {
-    pub name: SiteName,
-    /// TOML, laid over the testnet's settings.
-    pub settings: String,
-    pub sources: Vec<Source>,
-}
-
-impl Plan {
-    pub fn empty(name: SiteName) -> Self {
-        Self { name, settings: String::new(), sources: Vec::new() }
-    }
-
-    /// The descriptions under a folder, and its `site.toml`.
-    pub fn read(name: SiteName, folder: &Path) -> Result<Self> {
-        let file = folder.join("site.toml");
-        let settings = Source::new(&file.to_string_lossy(), fs::read(&file).unwrap_or_default());
-        Settings::parse(&settings.name, &settings.text()?)?;
-        Ok(Self {
-            name,
-            settings: settings.text()?.into(),
-            sources: gridlore_formats::collect(&[folder])?,
-        })
-    }
-
-    /// One for each sub-folder of `folder`, and then empty ones up to `total`.
-    pub fn read_all(folder: Option<&Path>, total: usize) -> Result<Vec<Self>> {
-        let mut plans: BTreeMap<SiteName, Self> = BTreeMap::new();
-        let unreadable =
-            |folder: &Path, cause| Error::bad_input(format!("{}: {cause}", folder.display()));
-        for entry in folder
-            .map(|folder| {
-                fs::read_dir(folder).map_err(|cause| unreadable(folder, cause.to_string()))
-            })
-            .transpose()?
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            if entry.path().is_dir() && !name.starts_with('.') {
-                let name: SiteName =
-                    name.parse().map_err(|cause| unreadable(&entry.path(), format!("{cause}")))?;
-                if plans.insert(name.clone(), Self::read(name, &entry.path())?).is_some() {
-                    return Err(unreadable(
-                        &entry.path(),
-                        "another folder has this name, letter case aside".into(),
-                    ));
-                }
-            }
-        }
-        let width = total.to_string().len();
-        for name in (1..=total.min(MAX_SITES + 1))
-            .filter_map(|number| format!("peer{number:0width$}").parse::<SiteName>().ok())
-        {
-            if plans.len() < total {
-                plans.entry(name.clone()).or_insert(Self::empty(name));
-            }
-        }
-        if plans.len() > MAX_SITES {
-            return Err(Error::bad_input(format!("a testnet has at most {MAX_SITES} sites")));
-        }
-        Ok(plans.into_values().collect())
-    }
-}
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Manifest {
     version: u32,
@@ -393,57 +329,6 @@ impl Testnet {
                 folder,
             })
         })
-    }
-
-    pub fn kill(&self, sites: &[SiteName]) -> Result<()> {
-        process::kill(&sites.iter().map(|site| self.folder(site).lock_file()).collect::<Vec<_>>())
-    }
-
-    pub fn pause(&self, sites: &[SiteName], paused: bool) -> Result<()> {
-        for site in sites {
-            process::pause(
-                self.pid(site).ok_or(Error::failed(format!("{site} is not running")))?,
-                paused,
-            )?;
-        }
-        if paused { Ok(()) } else { self.impair() }
-    }
-
-    /// Cuts these sites off from the others, in place of any earlier partition. None heals it.
-    pub fn partition(&mut self, sites: Vec<SiteName>) -> Result<()> {
-        self.manifest.partition = sites;
-        self.save().and_then(|()| self.impair())
-    }
-
-    /// Sets the one-way delay among these sites, or between one and all others, or with none everywhere.
-    pub fn delay(&mut self, sites: Vec<SiteName>, delay: Duration) -> Result<()> {
-        self.manifest.delays.retain(|(earlier, _)| !sites.is_empty() && *earlier != sites);
-        self.manifest.delays.push((sites, delay.as_micros().min(60_000_000) as u64));
-        self.save().and_then(|()| self.impair())
-    }
-
-    fn impair(&self) -> Result<()> {
-        let Manifest { partition, delays, .. } = &self.manifest;
-        let between = |a: &SiteName, b: &SiteName| {
-            let applies = |sites: &[SiteName]| {
-                [a, b].into_iter().filter(|end| sites.contains(end)).count() == sites.len().min(2)
-            };
-            let delay =
-                delays.iter().rfind(|(sites, _)| applies(sites)).map_or(0, |(_, delay)| *delay);
-            let is_cut = partition.contains(a) != partition.contains(b);
-            (is_cut || delay > 0)
-                .then(|| (b.clone(), (!is_cut).then(|| Duration::from_micros(delay))))
-        };
-        let impairments = |site: &SiteName| {
-            Impair(
-                self.sites()
-                    .iter()
-                    .filter(|other| *other != site)
-                    .filter_map(|other| between(site, other))
-                    .collect(),
-            )
-        };
-        each(&self.awake(), |site| self.client(site).call(impairments(site))).map(drop)
     }
 
     /// Stops every peer, and then every job.

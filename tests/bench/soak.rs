@@ -10,7 +10,7 @@ use gridlore_executor::{LOCK, disk_use, pid_lock};
 use gridlore_formats::Source;
 use gridlore_model::SiteName;
 use gridlore_service::api::{GetJob, GetWorkflow, Load, workflow_id};
-use gridlore_sim::fleet::{Kind, Machine, Query, fleet, spreadsheet};
+use gridlore_sim::fleet::{Kind, Machine, Query, fleet};
 use gridlore_testnet::Testnet;
 use std::{
     collections::HashMap,

@@ -11,6 +11,7 @@
 
 mod audit;
 mod cache;
+mod content;
 mod directory;
 mod fetch;
 pub mod groups;
@@ -26,7 +27,8 @@ mod trace;
 mod view;
 mod wire;
 
-pub use publish::{Content, Prepared, Progress, TooLarge};
+pub use content::{Content, Prepared, TooLarge};
+pub use publish::Progress;
 pub use query::{Coverage, Found, Page};
 pub use record::{Blob, Hash, SiteRecord, Stamp};
 pub use ring::{Peer, Ring};
@@ -108,7 +110,7 @@ pub struct Discovery<R> {
     health: Mutex<health::Health>,
     views: Mutex<view::Views>,
     latencies: Mutex<groups::Latencies>,
-    content: watch::Sender<Option<Arc<publish::Prepared>>>,
+    content: watch::Sender<Option<Arc<Prepared>>>,
     progress: watch::Sender<Progress>,
 }
 

@@ -7,8 +7,11 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use base64::{Engine, prelude::BASE64_STANDARD};
 use gridlore_service::Peer;
+use headers::{
+    Authorization, HeaderMapExt,
+    authorization::{Basic, Bearer},
+};
 use std::sync::Arc;
 
 /// They take a body, but change nothing.
@@ -20,20 +23,12 @@ fn header_of(request: &Request, name: header::HeaderName) -> Option<&str> {
 
 /// A bearer token, or the password of basic authentication.
 fn token(request: &Request) -> Option<String> {
-    let (scheme, credentials) = header_of(request, header::AUTHORIZATION)?.split_once(' ')?;
-    match &*scheme.to_lowercase() {
-        "bearer" => Some(credentials.into()),
-        "basic" => Some(
-            String::from_utf8(BASE64_STANDARD.decode(credentials.trim()).ok()?)
-                .ok()?
-                .split_once(':')?
-                .1
-                .into(),
-        ),
-        _ => None,
-    }
+    let headers = request.headers();
+    let bearer = headers.typed_get::<Authorization<Bearer>>().map(|bearer| bearer.token().into());
+    bearer.or_else(|| {
+        headers.typed_get::<Authorization<Basic>>().map(|basic| basic.password().into())
+    })
 }
-
 pub async fn authorize(
     State(peer): State<Arc<Peer>>,
     mut request: Request,

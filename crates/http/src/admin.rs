@@ -1,6 +1,6 @@
 //! Tokens, and what a site's admin changes.
 
-use crate::reply::{Asker, Failure, Outcome, body, ok};
+use crate::reply::{Asker, Outcome, body, ok};
 use axum::{
     Router,
     body::Bytes,
@@ -25,11 +25,9 @@ pub fn routes() -> Router<Arc<Peer>> {
     let load = async |asker: Asker, Path(name): Path<String>, bytes: Bytes| {
         loaded(asker.call(Load(vec![Source::new(&name, bytes)])).await?)
     };
-    let unload = async |asker: Asker, Path(name)| {
-        loaded(asker.call(Unload(name)).await.map_err(Failure::of_lookup)?)
-    };
+    let unload = async |asker: Asker, Path(name)| loaded(asker.look_up(Unload(name)).await?);
     let revoke = async |asker: Asker, Path(id)| {
-        ok(&asker.call(RevokeToken(id)).await.map(|()| json!({})).map_err(Failure::of_lookup)?)
+        ok(&asker.look_up(RevokeToken(id)).await.map(|()| json!({}))?)
     };
     Router::new()
         .route("/sources/{name}", put(load).delete(unload))

@@ -2,17 +2,23 @@
 
 mod access;
 mod admin;
+mod files;
 mod finding;
 mod jobs;
 mod metrics;
 mod reply;
 mod sparql;
+mod streams;
 mod tes;
+mod workflows;
 
-use axum::{
-    Router, extract::DefaultBodyLimit, http::header, middleware, routing::get, serve::Listener,
+use axum::{Router, extract::DefaultBodyLimit, http::header, middleware, routing::get};
+use gridlore_service::{Door, IDLE, Peer};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
 };
-use gridlore_service::{Door, Peer, Stream};
 use reply::{Failure, Outcome, ok};
 use std::sync::Arc;
 
@@ -28,24 +34,15 @@ const FILES: [(&str, &str, &str); 8] = [
     ("/openapi.json", "application/json", include_str!("../openapi.json")),
 ];
 
-struct Entrance(Door);
-
-impl Listener for Entrance {
-    type Io = Stream;
-    type Addr = ();
-
-    async fn accept(&mut self) -> (Stream, ()) {
-        (self.0.enter().await, ())
-    }
-
-    fn local_addr(&self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
-pub async fn serve(peer: Arc<Peer>, door: Door) -> std::io::Result<()> {
+pub async fn serve(peer: Arc<Peer>, door: Door) {
     let guarded = Router::new()
-        .nest("/api/v1", finding::routes().merge(jobs::routes()).merge(admin::routes()))
+        .nest(
+            "/api/v1",
+            finding::routes()
+                .merge(jobs::routes())
+                .merge(workflows::routes())
+                .merge(admin::routes()),
+        )
         .nest("/ga4gh/tes/v1", tes::routes())
         .route("/sparql", get(sparql::answer).post(sparql::answer))
         .route("/metrics", get(metrics::answer))
@@ -60,5 +57,11 @@ pub async fn serve(peer: Arc<Peer>, door: Door) -> std::io::Result<()> {
     let routes = routes
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn(access::guard));
-    axum::serve(Entrance(door), routes.with_state(peer)).await
+    let service = TowerToHyperService::new(routes.with_state(peer));
+    door.serve(move |stream| {
+        let mut protocol = http1::Builder::new();
+        protocol.timer(TokioTimer::new()).header_read_timeout(IDLE);
+        protocol.serve_connection(TokioIo::new(stream), service.clone())
+    })
+    .await
 }

@@ -18,7 +18,7 @@ impl Failure {
         Self(StatusCode::NOT_FOUND, message.into())
     }
 
-    /// For a request whose only input is an id.
+    /// Bad input then means that there is no such thing.
     pub fn of_lookup(error: Error) -> Self {
         if error.kind == ErrorKind::BadInput { Self::missing(&error.message) } else { error.into() }
     }
@@ -43,7 +43,7 @@ impl IntoResponse for Failure {
 }
 
 pub fn ok(body: &impl serde::Serialize) -> Outcome {
-    Ok(([(header::CONTENT_TYPE, "application/json")], serde_json::to_vec(body).unwrap_or_default())
+    Ok(([(header::CONTENT_TYPE, "application/json")], gridlore_service::json::encode(body))
         .into_response())
 }
 
@@ -63,6 +63,11 @@ pub struct Asker {
 impl Asker {
     pub async fn call<C: Call>(&self, request: C) -> Result<C::Reply, Error> {
         self.peer.call(&self.caller, request).await
+    }
+
+    /// For a request whose only input is an id.
+    pub async fn look_up<C: Call>(&self, request: C) -> Result<C::Reply, Failure> {
+        self.call(request).await.map_err(Failure::of_lookup)
     }
 
     /// A stream ends when its token is revoked.

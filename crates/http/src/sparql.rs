@@ -8,7 +8,9 @@ use axum::{
     response::IntoResponse,
 };
 use gridlore_knowledge::sparql::Form;
+use gridlore_model::text::inert;
 use gridlore_service::{Error, api::Sparql};
+use oxigraph::model::{Literal, Term};
 use oxigraph::{
     io::{RdfFormat, RdfParser, RdfSerializer},
     sparql::results::{
@@ -51,6 +53,16 @@ fn negotiate(accept: &str, offers: &[&'static str]) -> Option<&'static str> {
     offers.iter().rev().copied().filter(|offer| weight(offer) > 0).max_by_key(|offer| weight(offer))
 }
 
+/// A spreadsheet would take some cells for formulas, and a terminal would obey some characters.
+fn as_cell(term: &Term) -> Term {
+    match term {
+        Term::Literal(text) if inert(text.value()) != text.value() => {
+            Literal::from(inert(text.value())).into()
+        }
+        other => other.clone(),
+    }
+}
+
 fn converted(form: Form, body: Vec<u8>, kind: &str) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
     if form == Form::Triples {
         let mut writer =
@@ -75,17 +87,11 @@ fn converted(form: Form, body: Vec<u8>, kind: &str) -> Result<Vec<u8>, Box<dyn s
             let mut writer = serializer
                 .serialize_solutions_to_writer(Vec::new(), solutions.variables().into())?;
             for solution in solutions {
-                // A spreadsheet would take some cells for formulas.
-                let inert = |term: &oxigraph::model::Term| match term {
-                    oxigraph::model::Term::Literal(text) if format == QueryResultsFormat::Csv => {
-                        oxigraph::model::Literal::from(gridlore_model::text::inert(text.value()))
-                            .into()
-                    }
-                    other => other.clone(),
-                };
+                let is_table = [QueryResultsFormat::Csv, QueryResultsFormat::Tsv].contains(&format);
+                let cell = |term: &Term| if is_table { as_cell(term) } else { term.clone() };
                 let solution = solution?;
                 let row: Vec<_> =
-                    solution.iter().map(|(variable, term)| (variable, inert(term))).collect();
+                    solution.iter().map(|(variable, term)| (variable, cell(term))).collect();
                 writer.serialize(row.iter().map(|(variable, term)| (*variable, term)))?;
             }
             writer.finish()?

@@ -13,7 +13,7 @@ use crate::{
 };
 use gridlore_formats::{Description, Problem, Source, host, site_term};
 use gridlore_model::{
-    PartKind, Shape, SiteName, Term, hostlist, term::gl, text::did_you_mean, topology::Topology,
+    PartKind, Shape, SiteName, Term, hostlist, term::gl, text::suggestion, topology::Topology,
 };
 use oxigraph::model::{Literal, Triple};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -147,8 +147,7 @@ impl Inferred {
             let owner = term
                 .owner()
                 .map_or("the common ontology".into(), |owner| format!("the ontology of {owner}"));
-            let hint = did_you_mean(term.as_str(), known)
-                .map_or(String::new(), |hint| format!("; {hint}"));
+            let hint = suggestion(term.as_str(), known);
             warnings.push(
                 graph.problem(origin, format!("{owner} has no term `{}`{hint}", term.name())),
             );

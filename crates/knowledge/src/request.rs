@@ -9,7 +9,7 @@ use gridlore_model::{
     Term, Value,
     request::{Bounds, Connection, Group, MAX_GROUPS, MAX_REQUEST_BYTES, Request},
     term::gl,
-    text::did_you_mean,
+    text::{did_you_mean, suggestion},
     units::Quantity,
 };
 use serde::Deserialize;
@@ -71,8 +71,7 @@ impl Draft {
         let connection = |(between, bounds, line): &(Vec<String>, Bounds, u32)| {
             let index = |name: &String| {
                 names().position(|known| known == name).ok_or_else(|| {
-                    let hint = did_you_mean(name, names())
-                        .map_or(String::new(), |hint| format!("; {hint}"));
+                    let hint = suggestion(name, names());
                     Problem::new(file, *line, format!("there is no group `{name}`{hint}"))
                 })
             };

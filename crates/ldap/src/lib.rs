@@ -2,9 +2,10 @@
 
 mod filter;
 mod search;
+mod selection;
 mod tree;
 
-use gridlore_service::{Door, Peer, Stream};
+use gridlore_service::{Door, IDLE, Peer, Stream};
 use ldap3_proto::{
     LdapCodec,
     control::LdapControl,
@@ -13,7 +14,7 @@ use ldap3_proto::{
         LdapOp, LdapResult, LdapResultCode as Code, LdapSearchRequest, LdapSearchScope,
     },
 };
-use std::{io, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::{
     bytes::BytesMut,
@@ -23,7 +24,7 @@ use tokio_util::{
 const ACCOUNT: &str = "cn=gridlore";
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 const MAX_DEPTH: usize = 64;
-const IDLE: Duration = Duration::from_secs(900);
+const MAX_ATTRIBUTES: usize = 1024;
 const WRITE_BYTES: usize = 32 << 10;
 
 type Refusal = (Code, String);
@@ -44,19 +45,13 @@ struct Session {
     out: Vec<u8>,
 }
 
-pub async fn serve(peer: Arc<Peer>, mut door: Door) {
-    loop {
-        let session = Session {
-            peer: peer.clone(),
-            stream: door.enter().await,
-            token: None,
-            pending: None,
-            out: Vec::new(),
-        };
-        tokio::spawn(session.converse());
-    }
+pub async fn serve(peer: Arc<Peer>, door: Door) {
+    door.serve(move |stream| {
+        Session { peer: peer.clone(), stream, token: None, pending: None, out: Vec::new() }
+            .converse()
+    })
+    .await
 }
-
 fn result((code, message): Refusal) -> LdapResult {
     LdapResult { code, matcheddn: String::new(), message, referral: Vec::new() }
 }
@@ -160,7 +155,12 @@ impl Session {
         cookie: &[u8],
     ) -> Result<Pending, Refusal> {
         self.may_read(&request)?;
-        if !cookie.is_empty() {
+        if request.attrs.len() > MAX_ATTRIBUTES {
+            return Err((
+                Code::AdminLimitExceeded,
+                format!("a search names at most {MAX_ATTRIBUTES} attributes"),
+            ));
+        } else if !cookie.is_empty() {
             let own = self
                 .pending
                 .take()
@@ -214,8 +214,10 @@ impl Session {
                 _ => {}
             }
         }
-        let (selection, (size, cookie)) =
-            (search::Selection::of(&request), paging.clone().unwrap_or((usize::MAX, Vec::new())));
+        let (selection, (size, cookie)) = (
+            selection::Selection::of(&request),
+            paging.clone().unwrap_or((usize::MAX, Vec::new())),
+        );
         let mut pending = match self.begin(id, request, &cookie).await {
             Ok(pending) => pending,
             Err(refusal) => return Ok(done(refusal)),

@@ -4,6 +4,7 @@
 //! Encoded types must be flat: nothing here bounds recursion.
 
 use serde::{Serialize, de::DeserializeOwned};
+use std::io;
 
 /// The most memory that one decoded value may claim.
 pub const MAX_DECODED_BYTES: usize = 1 << 30;
@@ -53,14 +54,14 @@ pub fn frame<T: Serialize + ?Sized>(version: u8, value: &T) -> Vec<u8> {
 }
 
 /// The length of the body that follows a [`frame`]'s header, if it is within `limit`.
-pub fn frame_length(header: [u8; 4], limit: usize) -> Result<usize, DecodeError> {
+pub fn frame_length(header: [u8; 4], limit: usize) -> io::Result<usize> {
     let length = u32::from_be_bytes(header) as usize;
     if length > limit {
-        return Err(DecodeError::Damaged(format!("{length} bytes pass the limit of {limit}")));
+        let cause = format!("{length} bytes pass the limit of {limit}");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
     }
     Ok(length)
 }
-
 /// The bodies of the whole [`frame`]s at the start of `bytes`.
 pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
@@ -76,9 +77,9 @@ pub fn leading_bits(hash: &[u8]) -> u64 {
     hash.iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte))
 }
 
-impl From<DecodeError> for std::io::Error {
+impl From<DecodeError> for io::Error {
     fn from(error: DecodeError) -> Self {
-        Self::new(std::io::ErrorKind::InvalidData, error)
+        Self::new(io::ErrorKind::InvalidData, error)
     }
 }
 

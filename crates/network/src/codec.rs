@@ -37,7 +37,7 @@ pub async fn read_frame(io: &mut (impl AsyncRead + Unpin), limit: usize) -> io::
 async fn read_length(io: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<usize> {
     let mut header = [0; 4];
     io.read_exact(&mut header).await?;
-    Ok(frame_length(header, limit)?)
+    frame_length(header, limit)
 }
 
 async fn read_body(io: &mut (impl AsyncRead + Unpin), length: usize) -> io::Result<Vec<u8>> {

@@ -1,6 +1,6 @@
 //! `audit.log`: one JSON object a line, only ever appended to.
 
-use crate::{Folder, control::Caller, json::instant, scheduling::Origin};
+use crate::{Caller, Folder, json::instant, scheduling::Origin};
 use gridlore_model::{UserName, job::JobId};
 use gridlore_scheduler::Run;
 use serde_json::{Value, json};
@@ -54,7 +54,8 @@ impl Audit {
         (line["v"], line["event"], line["at"]) =
             (FORMAT.into(), event.into(), instant(SystemTime::now()).into());
         let file = File::options().create(true).append(true).mode(0o600).open(&self.path);
-        if let Err(error) = file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()))
+        if let Err(error) = file
+            .and_then(|mut file| file.write_all(&[&crate::json::encode(&line)[..], b"\n"].concat()))
         {
             tracing::warn!("cannot write {}: {error}; the line is {line}", self.path.display());
         }

@@ -1,9 +1,8 @@
 //! The terms on which a site runs jobs, and its admin's changes to them.
 
 use crate::{
-    Error, Peer, Result,
+    Caller, Error, Peer, Result,
     api::{SetBanned, SetDrained, SetGuests},
-    control::Caller,
     settings::{self, GuestNetwork, Settings},
 };
 use gridlore_discovery::Content;
@@ -11,7 +10,7 @@ use gridlore_formats::host;
 use gridlore_model::{
     hostlist,
     policy::{Guests, JobPolicy, Runners},
-    text::did_you_mean,
+    text::suggestion,
 };
 use gridlore_scheduler::{Event, Inventory, LocalTerms};
 use std::{collections::BTreeSet, sync::Arc};
@@ -156,11 +155,8 @@ impl Peer {
         if let Some(unknown) = named.iter().find(|name| {
             !known.contains(name.as_str()) && !self.settings.borrow().jobs.drained.contains(name)
         }) {
-            let hint = did_you_mean(unknown, known).map(|hint| format!("; {hint}"));
-            return Err(Error::bad_input(format!(
-                "this site has no machine {unknown:?}{}",
-                hint.unwrap_or_default()
-            )));
+            let hint = suggestion(unknown, known);
+            return Err(Error::bad_input(format!("this site has no machine {unknown:?}{hint}")));
         }
         let change = move |peer: &Self| {
             let mut drained = BTreeSet::from_iter(Settings::read(&peer.site.folder)?.jobs.drained);

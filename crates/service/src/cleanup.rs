@@ -76,8 +76,7 @@ impl Peer {
             };
             self.blocking(prune).await?;
             self.trim_store().await?;
-            let peer = self.clone();
-            self.blocking(move |_| peer.resume_tasks(false))
+            self.blocking(Self::prune_tasks)
                 .await
                 .unwrap_or_else(|error| tracing::warn!("{error}"));
             let keep = self.settings.borrow().files.keep();

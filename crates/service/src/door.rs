@@ -5,7 +5,8 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
-    task::JoinSet,
+    sync::Semaphore,
+    time::timeout,
 };
 use tokio_rustls::{
     TlsAcceptor,
@@ -17,7 +18,10 @@ use tokio_rustls::{
 };
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
-const MAX_HANDSHAKES: usize = 256;
+/// Further ones are closed at once, so that clients cannot use up the peer's descriptors.
+const MAX_CONNECTIONS: usize = 1024;
+/// A connection that brings no request for this long is closed.
+pub const IDLE: Duration = Duration::from_secs(900);
 
 pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
 
@@ -28,7 +32,6 @@ pub type Stream = Box<dyn Duplex>;
 pub struct Door {
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
-    handshakes: JoinSet<io::Result<Stream>>,
     pub url: String,
 }
 
@@ -71,23 +74,32 @@ impl Door {
             bound.to_string()
         };
         let url = format!("{scheme}{}://{place}", if tls.is_some() { "s" } else { "" });
-        Ok(Self { listener, tls: tls.map(acceptor).transpose()?, handshakes: JoinSet::new(), url })
+        Ok(Self { listener, tls: tls.map(acceptor).transpose()?, url })
     }
 
-    pub async fn enter(&mut self) -> Stream {
+    /// Has `converse` serve each client.
+    pub async fn serve<F>(self, converse: impl Fn(Stream) -> F + Clone + Send + 'static)
+    where
+        F: Future<Output: Send> + Send,
+    {
+        let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
-            tokio::select! {
-                Some(shaken) = self.handshakes.join_next() => if let Ok(Ok(stream)) = shaken { return stream },
-                accepted = self.listener.accept(), if self.handshakes.len() < MAX_HANDSHAKES => {
-                    let Ok((stream, _)) = accepted else {
-                        tokio::time::sleep(Duration::from_millis(50)).await;
-                        continue;
-                    };
-                    let _ = stream.set_nodelay(true);
-                    let Some(tls) = self.tls.clone() else { return Box::new(stream) };
-                    self.handshakes.spawn(async move { Ok(Box::new(tokio::time::timeout(HANDSHAKE, tls.accept(stream)).await??) as Stream) });
-                }
-            }
+            let Ok((stream, _)) = self.listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            let Ok(seat) = seats.clone().try_acquire_owned() else { continue };
+            let (tls, converse) = (self.tls.clone(), converse.clone());
+            tokio::spawn(async move {
+                stream.set_nodelay(true)?;
+                let stream: Stream = match tls {
+                    Some(tls) => Box::new(timeout(HANDSHAKE, tls.accept(stream)).await??),
+                    None => Box::new(stream),
+                };
+                converse(stream).await;
+                drop(seat);
+                Ok::<_, io::Error>(())
+            });
         }
     }
 }

@@ -39,7 +39,7 @@ pub struct Surroundings {
 }
 
 fn short_hash(bytes: &[u8]) -> String {
-    gridlore_files::chunk(bytes).hash[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&gridlore_files::chunk(bytes).hash[..16])
 }
 
 impl Peer {

@@ -3,9 +3,8 @@
 //! Each request carries the user's site's *mandate*, which the home shows wherever it acts for that user.
 
 use crate::{
-    Error, ErrorKind, Peer, Result,
+    Caller, Error, ErrorKind, Peer, Result,
     api::{self, Jobs, ListJobs, Request},
-    control::Caller,
     database::{Batch, Table},
     routing::{self, PeerRequest},
     site::{Site, decode_reply, encode_reply},

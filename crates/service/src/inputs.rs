@@ -4,9 +4,8 @@
 //! only at the sites that have them: at first as few as can run it, and then one more each minute.
 
 use crate::{
-    Context, Error, ErrorKind, Peer, Result,
+    Caller, Context, Error, ErrorKind, Peer, Result,
     api::{Deposit, Missing},
-    control::Caller,
     transfer::{Files, Reply, Request},
 };
 use gridlore_executor::{remove, working_folder};

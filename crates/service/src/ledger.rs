@@ -1,9 +1,8 @@
 //! Signing receipts, and reading the ledger.
 
 use crate::{
-    Peer, Result,
+    Caller, Peer, Result,
     api::{Accounts, ListReceipts, Receipts},
-    control::Caller,
     database::{Batch, Table},
     scheduling::Origin,
 };

@@ -1,10 +1,9 @@
 //! What only a site's own calendar knows: asking the owners, and answering them.
 
 use crate::{
-    Peer, Result,
+    Caller, Peer, Result,
     api::{Answer, FindFree, Free, Match, SiteState, Sites},
     candidates::Usable,
-    control::Caller,
     routing::{self, PeerRequest},
     submit::needs_gpus,
 };

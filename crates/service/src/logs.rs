@@ -1,9 +1,8 @@
 //! A job's output, which stays at the sites that ran it and is read through its home.
 
 use crate::{
-    Error, Peer, Result,
+    Caller, Error, Peer, Result,
     api::{Cursor, Output, ReadOutput},
-    control::Caller,
     executor::{Chunk, FOLLOW, LogRequest},
     routing::{self, PeerRequest},
     status::has_ended,

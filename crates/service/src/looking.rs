@@ -1,9 +1,8 @@
 //! Looking into a running job, through its home: its use, its files, and further commands.
 
 use crate::{
-    Context, Error, ErrorKind, Peer, Result,
+    Caller, Context, Error, ErrorKind, Peer, Result,
     api::{Exec, ExecOutput, JobStatus, ListFiles, ListOutputs, Outputs},
-    control::Caller,
     outputs::{self, Left},
     routing::{self, PeerRequest},
     status::{Subject, tries_of},

@@ -9,7 +9,7 @@ use crate::{
 use gridlore_discovery::Trace;
 use gridlore_model::{
     SiteName,
-    text::{did_you_mean, some_of},
+    text::{some_of, suggestion},
 };
 use gridlore_trust::{Admin, Appointment, Decree, Invitation, Member, Refusal, Roster};
 use std::{sync::Arc, time::Duration};
@@ -25,10 +25,8 @@ fn member<'a>(roster: &'a Roster, name: &SiteName) -> Result<&'a Arc<Member>> {
         if roster.is_revoked(name) {
             return Error::bad_input(format!("{name} has been revoked"));
         }
-        let hint =
-            did_you_mean(name.as_str(), roster.members().map(|member| member.name().as_str()))
-                .map(|hint| format!("; {hint}"));
-        Error::bad_input(format!("{name} is not a member{}", hint.unwrap_or_default()))
+        let hint = suggestion(name.as_str(), roster.members().map(|member| member.name().as_str()));
+        Error::bad_input(format!("{name} is not a member{hint}"))
     })
 }
 
@@ -132,7 +130,7 @@ impl Peer {
         self.decree(roster.revocation(&admin, &name), None).await
     }
 
-    pub(crate) async fn leave(self: &Arc<Self>, caller: &crate::control::Caller) -> Result<()> {
+    pub(crate) async fn leave(self: &Arc<Self>, caller: &crate::Caller) -> Result<()> {
         let roster = self.roster_to_act_on()?;
         let jobs = self
             .scheduling

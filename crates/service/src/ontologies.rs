@@ -6,7 +6,7 @@ use crate::{
 };
 use gridlore_discovery::{Blob, Coverage, Trace};
 use gridlore_knowledge::{Ontologies, Ontology, Vocabulary, sites_named_by};
-use gridlore_model::{SiteName, explain::Clause, query};
+use gridlore_model::{SiteName, explain::Clause, query, text::suggestion};
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
@@ -29,7 +29,7 @@ impl Peer {
             let mut records: Vec<_> =
                 wanted.iter().filter_map(|site| self.discovery.record(site)).collect();
             records.retain(|record| {
-                let parsed = self.parsed.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+                let parsed = crate::lock(&self.parsed);
                 let current = parsed
                     .get(&record.value.site)
                     .filter(|(chunks, _)| *chunks == record.value.ontology);
@@ -59,10 +59,7 @@ impl Peer {
             for ((site, chunks), text) in chunks.into_iter().zip(texts) {
                 let Some(text) = text else { continue };
                 let ontology = Arc::new(tokio::task::block_in_place(|| Ontology::read(site, text)));
-                self.parsed
-                    .lock()
-                    .unwrap_or_else(|poisoned| poisoned.into_inner())
-                    .insert(site.clone(), (chunks.to_vec(), ontology.clone()));
+                crate::lock(&self.parsed).insert(site.clone(), (chunks.to_vec(), ontology.clone()));
                 found.insert(site.clone(), ontology);
             }
             let used = wanted
@@ -123,18 +120,9 @@ impl Peer {
         let sites = match text.split_once(':') {
             Some((site, _)) => {
                 let member = site.parse().ok().filter(|site| ring.get(site).is_some());
-                let hint = || {
-                    gridlore_model::text::did_you_mean(
-                        site,
-                        ring.names().iter().map(SiteName::as_str),
-                    )
-                    .map(|hint| format!("; {hint}"))
-                };
                 vec![member.ok_or_else(|| {
-                    Error::bad_input(format!(
-                        "no site is called {site:?}{}",
-                        hint().unwrap_or_default()
-                    ))
+                    let hint = suggestion(site, ring.names().iter().map(SiteName::as_str));
+                    Error::bad_input(format!("no site is called {site:?}{hint}"))
                 })?]
             }
             None => ring.names().to_vec(),

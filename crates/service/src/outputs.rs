@@ -1,9 +1,8 @@
 //! A job's outputs, from its working folders to its home's store, and from there to the user.
 
 use crate::{
-    Context, Error, Peer, Result,
+    Caller, Context, Error, Peer, Result,
     api::{Bring, ListOutputs, Outputs, ReadChunks},
-    control::Caller,
     status::has_ended,
     transfer::{Reply, Request, unexpected},
 };

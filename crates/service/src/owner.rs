@@ -1,9 +1,8 @@
 //! The machine's owner comes first: pauses, the idle time, and what is kept from jobs.
 
 use crate::{
-    Error, Peer, Result,
+    Caller, Error, Peer, Result,
     api::{self, Paused},
-    control::Caller,
     database::{Batch, Table},
     json::instant,
     outside::Sampler,

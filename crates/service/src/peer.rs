@@ -109,7 +109,7 @@ impl Peer {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let site = open(folder).await?;
         let settings = Settings::read(folder)?;
-        let socket = control::listen(folder)?;
+        let socket = control::listen(folder, crate::folder::SOCKET, 0o666)?;
         let (listener, addresses) = site.listen_for_peers(&settings.network)?;
         let http = crate::Door::open(&site, "http", settings.http.listen, settings.tls.as_ref())?;
         let ldap = crate::Door::open(&site, "ldap", settings.ldap.listen, settings.tls.as_ref())?;
@@ -196,7 +196,7 @@ impl Peer {
                 .await {}
         });
         peer.resume_workflows()?;
-        peer.resume_tasks(true)?;
+        peer.resume_tasks()?;
         tasks.spawn(peer.clone().follow_imports());
         tasks.spawn(peer.clone().follow_candidates());
         tasks.spawn(peer.clone().keep_tidy());

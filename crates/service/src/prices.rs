@@ -1,10 +1,9 @@
 //! A site's own price list, what a job would cost at others, and the bids of a dry run.
 
 use crate::{
-    Error, Peer, Result,
+    Caller, Error, Peer, Result,
     api::{Appraisals, Appraise},
     candidates::Usable,
-    control::Caller,
     live::{DEADLINE, Question, Reply},
 };
 use gridlore_discovery::Found;

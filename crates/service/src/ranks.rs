@@ -3,24 +3,23 @@
 //! They travel over the peers' connections, so they are encrypted and pass NAT. What is dropped, TCP sends again.
 
 use crate::{
-    Context, Peer, Result,
+    Peer, Result,
     control::read_frame,
     routing::{self, PeerRequest},
 };
-use gridlore_executor::{FORMAT, gateway, with_socket_path};
+use gridlore_executor::{FORMAT, gateway};
 use gridlore_model::{SiteName, job::Attempt};
 use gridlore_scheduler::{Host, Scheduler};
 use serde_bytes::ByteBuf;
 use std::{
     collections::HashMap,
-    fs, io,
-    os::unix::fs::PermissionsExt,
+    io,
     sync::{Arc, Mutex},
     time::Duration,
 };
 use tokio::{
     io::{AsyncReadExt, Interest},
-    net::{UnixListener, UnixStream, unix::pipe},
+    net::{UnixStream, unix::pipe},
     sync::mpsc,
 };
 
@@ -110,14 +109,7 @@ impl Peer {
     }
 
     pub(crate) async fn link_ranks(self: Arc<Self>) -> Result<()> {
-        let path = self.site.folder.path().join(gateway::SOCKET);
-        let _ = fs::remove_file(&path);
-        let listener =
-            with_socket_path(self.site.folder.path(), gateway::SOCKET, UnixListener::bind);
-        let listener = listener.and_then(|listener| {
-            fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map(|()| listener)
-        });
-        let listener = listener.doing(format_args!("listen on {}", path.display()))?;
+        let listener = crate::control::listen(&self.site.folder, gateway::SOCKET, 0o600)?;
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => drop(tokio::spawn(self.clone().link(stream))),

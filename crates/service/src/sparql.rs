@@ -93,7 +93,9 @@ pub fn work() -> io::Result<()> {
                 let form = sparql::evaluate(&store, &sites, &query, &mut body)?;
                 // Freeing a large store takes longer than exiting does.
                 std::mem::forget(store);
-                Ok(Outcome::Answer(form, body.0.into()))
+                let body =
+                    if form == Form::Results { crate::json::harmless(&body.0) } else { body.0 };
+                Ok(Outcome::Answer(form, body.into()))
             }
         }
     };
@@ -114,7 +116,12 @@ impl Peer {
         Sparql { query, local, within }: Sparql,
     ) -> Result<SparqlAnswer> {
         sparql::check_size(&query).map_err(Error::bad_input)?;
-        let within = within.min(MAX_TIME);
+        if within > MAX_TIME {
+            return Err(Error::bad_input(format!(
+                "a query may take at most {}",
+                format_duration(MAX_TIME)
+            )));
+        }
         let turn = tokio::time::timeout(within, self.sparql_turns.acquire()).await;
         let _turn = turn
             .map_err(|_| Error::failed("this peer is busy with other SPARQL queries; try again"))?;

@@ -1,9 +1,8 @@
 //! Asking after jobs, and cancelling them.
 
 use crate::{
-    Error, Peer, Result,
+    Caller, Error, Peer, Result,
     api::{Cancel, Checkpoint, GetJob, JobStatus, Tasks},
-    control::Caller,
     scheduling::Origin,
 };
 use gridlore_model::{

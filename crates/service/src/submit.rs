@@ -1,10 +1,9 @@
 //! Submitting a job, or saying why it could never run.
 
 use crate::{
-    Error, ErrorKind, Peer, Result,
+    Caller, Error, ErrorKind, Peer, Result,
     api::{Machines, Submit, Submitted},
     candidates::Prospects,
-    control::Caller,
 };
 use gridlore_discovery::{Trace, groups::Needs};
 use gridlore_files::{RESERVE_BYTES, free_bytes};

@@ -1,36 +1,30 @@
 //! GA4GH TES 1.1. A task is one job, and has that job's id.
 
+mod job;
 pub mod model;
+mod outcome;
 mod places;
 mod script;
 
 use crate::{
-    Error, Peer, Result,
-    api::{Cancel, GetJob, JobStatus, ListOutputs, Machines, Submit},
-    control::Caller,
+    Caller, Error, Peer, Result,
+    api::Cancel,
     database::{Batch, Table, key},
     json::instant,
 };
-use gridlore_files::{Kind, Manifest};
 use gridlore_model::{
     UserName,
-    job::{DEFAULT_TIME_LIMIT, Ending, JobId, Launch, Resources},
-    money::Credits,
-    query::all_of,
-    units::parse_duration,
+    job::{JobId, Launch},
 };
-use model::{ExecutorLog, Listing, Log, State, Task, View};
+use job::{PARAMETERS, job};
+use model::{Listing, Log, State, Task, View};
+use outcome::log_of;
 use places::Place;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{sync::Arc, time::SystemTime};
 
 const TASKS: Table<Record> = Table::new("tes tasks");
-const PARAMETERS: [&str; 4] = ["where", "gpus", "time", "budget"];
 const USUAL_PAGE: usize = 256;
 const MAX_PAGE: usize = 2047;
 /// A listing reads no more tasks than this for one page, which may so be short.
@@ -43,75 +37,7 @@ struct Record {
     at: SystemTime,
     task: Task,
     warnings: Vec<String>,
-    outcome: Option<(State, Log)>,
-    ended: Option<SystemTime>,
-}
-
-/// Takes the parameters that are not known out of the task, as the specification asks.
-fn job(task: &mut Task, warnings: &mut Vec<String>) -> Result<Submit, String> {
-    let mut none = model::Resources::default();
-    let asked = task.resources.as_mut().unwrap_or(&mut none);
-    let is_unknown = |name: &String, _: &mut String| !PARAMETERS.contains(&&*name.to_lowercase());
-    let unknown = asked
-        .backend_parameters
-        .iter_mut()
-        .flat_map(|all| all.extract_if(.., is_unknown).collect::<Vec<_>>());
-    warnings.extend(unknown.map(|(name, _)| {
-        format!("the backend parameter {name:?} is not known; there are {}", PARAMETERS.join(", "))
-    }));
-    if let Some(warning) =
-        warnings.first().filter(|_| asked.backend_parameters_strict == Some(true))
-    {
-        return Err(warning.clone());
-    }
-    let given: BTreeMap<_, _> = asked
-        .backend_parameters
-        .iter()
-        .flatten()
-        .map(|(name, value)| (name.to_lowercase(), value.trim()))
-        .collect();
-    let bytes = |gigabytes: Option<f64>| {
-        gigabytes.filter(|amount| *amount > 0.0).map(|amount| (amount * 1e9) as u64)
-    };
-    let gpus = given
-        .get("gpus")
-        .map_or(Ok(0), |text| text.parse())
-        .map_err(|_| "the backend parameter `gpus` is a number")?;
-    let resources = Resources {
-        cores: asked.cpu_cores.filter(|cores| *cores > 0),
-        memory: bytes(asked.ram_gb),
-        gpus,
-        disk: 0,
-        exclusive: false,
-    };
-    let limit = given
-        .get("time")
-        .map_or(Ok(DEFAULT_TIME_LIMIT * 24), |text| parse_duration(text))
-        .map_err(|error| format!("the backend parameter `time`: {error}"))?;
-    let site = |zone: &String| {
-        zone.parse::<gridlore_model::SiteName>()
-            .map(|site| format!("site = \"{site}\""))
-            .map_err(|_| format!("a zone is a site's name, which {zone:?} is not"))
-    };
-    let zones: Vec<String> = asked.zones.iter().flatten().map(site).collect::<Result<_, _>>()?;
-    let conditions = given
-        .get("where")
-        .map(ToString::to_string)
-        .into_iter()
-        .chain((!zones.is_empty()).then(|| zones.join(" or ")));
-    let machines = Machines::Alike {
-        condition: all_of(conditions.collect()),
-        count: 1,
-        may_span: false,
-        features: Vec::new(),
-    };
-    let mut submit = Submit::plain(machines, resources, limit, Launch::default());
-    submit.resources.disk = bytes(asked.disk_gb).unwrap_or(0);
-    submit.wishes.budget = given
-        .get("budget")
-        .map(|text| Credits::new(text.parse().unwrap_or(f64::NAN)))
-        .transpose()?;
-    Ok(submit)
+    outcome: Option<(SystemTime, State, Log)>,
 }
 
 impl Peer {
@@ -137,9 +63,7 @@ impl Peer {
             (self.settings.borrow().clone(), caller.user.clone(), Vec::new());
         let mut submit = job(&mut task, &mut warnings).map_err(Error::bad_input)?;
         let prepare = |peer: &Self, task: &Task| -> Result<Launch, String> {
-            if task.executors.is_empty()
-                || serde_json::to_string(task).is_ok_and(|text| text.contains("\\u0000"))
-            {
+            if task.executors.is_empty() || model::has_nul(&json!(task)) {
                 return Err("a task needs an executor, and its text cannot hold a NUL".into());
             }
             task.outputs
@@ -191,7 +115,7 @@ impl Peer {
         }
         let (id, record) = (
             self.submit(caller, submit).await?.id,
-            Record { user, at: SystemTime::now(), task, warnings, outcome: None, ended: None },
+            Record { user, at: SystemTime::now(), task, warnings, outcome: None },
         );
         if let Err(error) = self.save_task(id.number, &record).await {
             return self.cancel(caller, Cancel(id.to_string())).await.and(Err(error));
@@ -205,153 +129,60 @@ impl Peer {
         self.blocking(move |peer| peer.site.database.commit(&batch)).await
     }
 
-    /// Goes on with the tasks that have not ended, and forgets those that are older than `files.keep`.
-    pub(crate) fn resume_tasks(self: &Arc<Self>, is_start: bool) -> Result<()> {
-        let (mut after, mut batch, keep) =
-            (String::new(), Batch::default(), self.settings.borrow().files.keep());
+    fn each_task(&self, mut visit: impl FnMut(String, Record)) -> Result<()> {
+        let mut after = String::new();
         loop {
             let page = self.site.database.page(&TASKS, &after, USUAL_PAGE)?;
-            let Some((last, _)) = page.last() else { return self.site.database.commit(&batch) };
+            let Some((last, _)) = page.last() else { return Ok(()) };
             after = last.clone();
-            for (key, record) in page {
-                if record.ended.is_some_and(|at| at.elapsed().is_ok_and(|age| age > keep)) {
-                    batch.set(&TASKS, key, None);
-                } else if let (None, true, Ok(number)) = (&record.outcome, is_start, key.parse()) {
-                    tokio::spawn(self.clone().finish_task(number, record));
-                }
-            }
+            page.into_iter().for_each(|(key, record)| visit(key, record));
         }
     }
 
-    async fn job_of_task(self: &Arc<Self>, number: u64, user: &UserName) -> Result<JobStatus> {
-        self.get_job(
-            &Caller { user: user.clone(), is_admin: false },
-            GetJob { id: number.to_string(), wait: false },
-        )
-        .await
-    }
-
-    async fn finish_task(self: Arc<Self>, number: u64, mut record: Record) {
-        let has_ended = move |scheduler: &gridlore_scheduler::Scheduler, _, _| {
-            scheduler.home().job(number).is_none_or(|job| job.has_ended()).then_some(())
-        };
-        while self.scheduling.watch(Duration::from_secs(60), has_ended).await.is_none() {}
-        let mut log = Log::default();
-        let state = self.conclude(number, &record, &mut log).await.unwrap_or_else(|error| {
-            log.system_logs.get_or_insert_default().push(error.message);
-            State::SystemError
-        });
-        record.outcome = Some((state, log));
-        record.ended = Some(SystemTime::now());
-        while let Err(error) = self.save_task(number, &record).await {
-            tracing::warn!("{error}");
-            tokio::time::sleep(Duration::from_secs(10)).await;
-        }
-    }
-
-    /// Writes the outputs of a job that has ended, and reads its executors' logs.
-    async fn conclude(
-        self: &Arc<Self>,
-        number: u64,
-        Record { user, task, .. }: &Record,
-        log: &mut Log,
-    ) -> Result<State> {
-        let (status, caller) =
-            (self.job_of_task(number, user).await?, Caller { user: user.clone(), is_admin: false });
-        *log = log_of(&status);
-        let (mut left, mut gaps) = (Manifest::default(), Vec::new());
-        if status.started.is_some() {
-            let outputs = self.list_outputs(&caller, ListOutputs(number.to_string())).await?;
-            for (_, site, tree) in &outputs.trees {
-                self.pull(site, user, None, tree).await?;
-                left = self.manifest_at(site, user, None, tree).await?;
+    /// Goes on with the tasks that have not ended.
+    pub(crate) fn resume_tasks(self: &Arc<Self>) -> Result<()> {
+        self.each_task(|key, record| {
+            if let (None, Ok(number)) = (&record.outcome, key.parse()) {
+                tokio::spawn(self.clone().finish_task(number, record));
             }
-            gaps = [outputs.gaps, outputs.notes].concat();
-        }
-        tokio::task::block_in_place(|| {
-            let text = |number: usize, ending: &str| {
-                let entry = left
-                    .entries
-                    .iter()
-                    .find(|entry| entry.path == format!("{}/{number}.{ending}", script::LOGS))?;
-                let Kind::File(chunks) = &entry.kind else { return None };
-                Some(
-                    String::from_utf8_lossy(&chunks.first().map_or(Some(Vec::new()), |chunk| {
-                        self.files.store.get(user, chunk).ok()
-                    })?)
-                    .into_owned(),
-                )
-            };
-            let executor = |number| {
-                let figures: Vec<u32> = text(number, "end")?
-                    .split_whitespace()
-                    .filter_map(|word| word.parse().ok())
-                    .collect();
-                let [start_time, end_time] = [1, 2].map(|at| {
-                    Some(instant(UNIX_EPOCH + Duration::from_secs((*figures.get(at)?).into())))
-                });
-                Some(ExecutorLog {
-                    start_time,
-                    end_time,
-                    stdout: text(number, "out"),
-                    stderr: text(number, "err"),
-                    exit_code: *figures.first()? as i32,
-                })
-            };
-            log.logs = (0..task.executors.len()).map_while(executor).collect();
-            let is_executors =
-                |code: &i32| log.logs.last().is_some_and(|last| last.exit_code == *code);
-            let state = match status.ending() {
-                Some(Ending::Exited(0)) => State::Complete,
-                Some(Ending::Cancelled) => return Ok(State::Canceled),
-                Some(Ending::Exited(code)) if is_executors(code) => State::ExecutorError,
-                Some(Ending::TimeLimit(_) | Ending::OutOfMemory(_)) => State::ExecutorError,
-                _ => State::SystemError,
-            };
-            // Engines read a failed task's outputs too, for its logs.
-            for output in task.outputs.iter().flatten() {
-                self.deliver(user, output, &left)
-                    .map_or_else(|cause| gaps.push(cause), |files| log.outputs.extend(files));
-            }
-            log.system_logs.get_or_insert_default().extend(gaps.iter().cloned());
-            Ok(if state == State::Complete && !gaps.is_empty() {
-                State::SystemError
-            } else {
-                state
-            })
         })
+    }
+
+    /// Forgets the tasks that ended longer ago than `files.keep`.
+    pub(crate) fn prune_tasks(&self) -> Result<()> {
+        let (mut batch, keep) = (Batch::default(), self.settings.borrow().files.keep());
+        self.each_task(|key, record| {
+            if record.outcome.is_some_and(|(at, ..)| at.elapsed().is_ok_and(|age| age > keep)) {
+                batch.set(&TASKS, key, None);
+            }
+        })?;
+        self.site.database.commit(&batch)
     }
 
     async fn present(
         self: &Arc<Self>,
         number: u64,
-        Record { user, at, mut task, warnings, outcome, .. }: Record,
+        Record { user, at, mut task, warnings, outcome }: Record,
         view: View,
     ) -> (State, Value) {
         let (state, mut log) = match outcome {
-            Some(outcome) => outcome,
-            None if view == View::Minimal => {
+            Some((_, state, log)) => (state, log),
+            None => {
                 let has_begun = move |scheduler: &gridlore_scheduler::Scheduler, _| {
                     scheduler.home().job(number).is_some_and(|job| job.tasks.waiting == 0)
                 };
-                (
-                    if self.scheduling.read(has_begun).await {
-                        State::Running
-                    } else {
-                        State::Queued
-                    },
-                    Log::default(),
-                )
+                let state = if self.scheduling.read(has_begun).await {
+                    State::Running
+                } else {
+                    State::Queued
+                };
+                // That asks other sites, which a client that only polls the state should not wait for.
+                let status = match view {
+                    View::Minimal => None,
+                    _ => self.job_of_task(number, &user).await.ok(),
+                };
+                (state, status.as_ref().map(log_of).unwrap_or_default())
             }
-            None => self.job_of_task(number, &user).await.map_or(
-                (State::Unknown, Log::default()),
-                |status| {
-                    (
-                        if status.started.is_some() { State::Running } else { State::Queued },
-                        log_of(&status),
-                    )
-                },
-            ),
         };
         log.system_logs.get_or_insert_default().splice(..0, warnings);
         if view == View::Basic {
@@ -403,8 +234,10 @@ impl Peer {
         Listing { name_prefix, state, tags, page_size, page_token: mut after, view }: Listing,
     ) -> Result<Value> {
         let (size, mut tasks) =
-            (page_size.filter(|size| *size > 0).unwrap_or(USUAL_PAGE).min(MAX_PAGE), Vec::new());
-        if !after.bytes().all(|byte| byte.is_ascii_digit()) {
+            (page_size.filter(|size| *size > 0).unwrap_or(USUAL_PAGE), Vec::new());
+        if size > MAX_PAGE {
+            return Err(Error::bad_input(format!("`page_size` is at most {MAX_PAGE}")));
+        } else if !after.bytes().all(|byte| byte.is_ascii_digit()) {
             return Err(Error::bad_input("that `page_token` is not one of this site's"));
         }
         for _ in 0..MAX_SCANNED / USUAL_PAGE {
@@ -449,18 +282,5 @@ impl Peer {
             let _ = self.cancel(caller, Cancel(id.into())).await;
         }
         Ok(is_known)
-    }
-}
-
-fn log_of(status: &JobStatus) -> Log {
-    let place = status.ranks.first().map(|(site, placement)| {
-        [("site".into(), site.to_string()), ("machine".into(), placement.machine.to_string())]
-    });
-    Log {
-        metadata: place.into_iter().flatten().collect(),
-        start_time: status.started.map(instant),
-        end_time: status.ended.as_ref().map(|(at, _)| instant(*at)),
-        system_logs: Some(Vec::from_iter(status.reason.clone())),
-        ..Log::default()
     }
 }

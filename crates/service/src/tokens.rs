@@ -13,11 +13,7 @@ const MAX_NAME_BYTES: usize = 128;
 
 /// A token is looked up by its hash, so the time that takes tells nothing of it.
 fn key(secret: &str) -> String {
-    gridlore_files::chunk(secret.trim().as_bytes())
-        .hash
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    hex::encode(gridlore_files::chunk(secret.trim().as_bytes()).hash)
 }
 
 fn is_valid(token: &Token) -> bool {

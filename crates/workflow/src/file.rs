@@ -10,7 +10,7 @@ use gridlore_model::{
     job::{DEFAULT_TIME_LIMIT, MAX_RETRIES, Resources},
     query::all_of,
     request::MAX_GROUPS,
-    text::did_you_mean,
+    text::suggestion,
 };
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use syntax::{Document, List, Table};
@@ -20,10 +20,6 @@ pub const MAX_BYTES: usize = 64 << 20;
 
 /// For each name that may stand in braces, its values.
 type Values<'a> = BTreeMap<&'a str, &'a [String]>;
-
-fn hint<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    did_you_mean(word, known).map(|hint| format!("; {hint}")).unwrap_or_default()
-}
 
 /// The text before the first `{name}` that `is_known` accepts, the name, and the rest. `${name}` is the shell's.
 fn split(text: &str, is_known: impl Fn(&str) -> bool) -> Option<(&str, &str, &str)> {
@@ -78,7 +74,7 @@ impl Expander {
             return Ok(());
         };
         let own = values.get(name).ok_or_else(|| {
-            format!("`{text}` names no list{}", hint(name, values.keys().copied()))
+            format!("`{text}` names no list{}", suggestion(name, values.keys().copied()))
         })?;
         if rest.matches('{').count() > 32 {
             return Err(format!("`{text}` has too many braces"));
@@ -281,7 +277,7 @@ fn expand(
             lists.get_key_value(&**each).ok_or_else(|| {
                 fault(format!(
                     "there is no list `{each}` under [lists]{}",
-                    hint(each, lists.keys().copied())
+                    suggestion(each, lists.keys().copied())
                 ))
             })
         };
@@ -379,7 +375,7 @@ fn connect(drafts: Vec<Draft>, names: &Names) -> Result<(Vec<Needs>, Vec<Step>),
             names.get(name).ok_or_else(|| {
                 fault(format!(
                     "there is no task `{name}`{}",
-                    hint(name, names.keys().map(String::as_str))
+                    suggestion(name, names.keys().map(String::as_str))
                 ))
             })
         });

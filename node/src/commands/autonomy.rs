@@ -1,15 +1,14 @@
-//! `ban`, `drain`, `pause` and `leave`.
+//! Whose jobs run here, and when: `allow`, `ban`, `drain` and `pause`.
 
 use crate::console::{Console, Exit};
 use gridlore_model::{
-    SiteName,
     policy::Guests,
     text::{counted, some_of},
     units::format_duration,
 };
 use gridlore_service::{
     Client, Error, ErrorKind, Folder, Result,
-    api::{GetInfo, Leave, Pause, Paused, SetBanned, SetDrained},
+    api::{GetInfo, Pause, Paused, SetBanned, SetDrained, SetGuests},
     json::instant,
 };
 use serde_json::json;
@@ -18,7 +17,7 @@ pub fn list(items: &[impl std::fmt::Display]) -> String {
     if items.is_empty() { "none".into() } else { some_of(items, 20) }
 }
 
-pub fn warn_of_strangers(console: &Console, client: &mut Client, named: &[Guests]) {
+fn warn_of_strangers(console: &Console, client: &mut Client, named: &[Guests]) {
     let Some(info) = client.is_connected().then(|| client.call(GetInfo).ok()).flatten() else {
         return;
     };
@@ -51,26 +50,6 @@ pub fn drain(
     Ok(Exit::SUCCESS)
 }
 
-pub fn leave(console: &Console, folder: &Folder, name: &SiteName) -> Result<Exit> {
-    let mut client = Client::new(folder);
-    let own = client.call(GetInfo)?.name;
-    if own != *name {
-        return Err(Error::bad_input(format!(
-            "this site is {own}; `gridlore revoke` puts another out"
-        )));
-    }
-    client.call(Leave)?;
-    console.result(
-        || json!({ "left": name }),
-        || {
-            format!(
-                "{name} has left the federation. Stop its peer; its audit log stays in its folder."
-            )
-        },
-    );
-    Ok(Exit::SUCCESS)
-}
-
 pub fn pause(console: &Console, folder: &Folder, request: Pause) -> Result<Exit> {
     let is_end = matches!(request, Pause::End);
     let Paused { reason, until, guests, grace } =
@@ -94,5 +73,22 @@ pub fn pause(console: &Console, folder: &Folder, request: Pause) -> Result<Exit>
         }
     };
     console.result(|| json!({ "paused": reason, "until": until.map(instant), "guest_jobs": guests, "grace": grace.map(|grace| grace.as_secs_f64()) }), text);
+    Ok(Exit::SUCCESS)
+}
+
+pub fn set_guests(
+    console: &Console,
+    folder: &Folder,
+    allow: Vec<Guests>,
+    deny: Vec<Guests>,
+) -> Result<Exit> {
+    let mut client = Client::new(folder);
+    let named = allow.clone();
+    let guests = client.call(SetGuests { allow, deny })?;
+    warn_of_strangers(console, &mut client, &named);
+    console.result(
+        || json!({ "guests": guests }),
+        || format!("Guests who may run jobs here: {}", list(&guests)),
+    );
     Ok(Exit::SUCCESS)
 }

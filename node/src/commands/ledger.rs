@@ -17,9 +17,7 @@ const COLUMNS: &str = "at,job,attempt,user,home,provider,seconds,cores,gpus,memo
 
 fn row((at, Entry { bill, verdict, .. }): (SystemTime, Entry)) -> [String; 16] {
     let Receipt { attempt, user, provider, time, cores, gpus, memory, rate, cost } = bill.receipt;
-    let hex = |signature: &[[u8; 32]; 2]| {
-        signature.as_flattened().iter().map(|byte| format!("{byte:02x}")).collect()
-    };
+    let hex = |signature: &[[u8; 32]; 2]| hex::encode(signature.as_flattened());
     [
         instant(at),
         attempt.job.to_string(),

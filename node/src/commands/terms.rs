@@ -78,12 +78,8 @@ fn details(entry: &Entry) -> String {
     facts.extend(entry.usage.iter().map(|usage| ("use", format!("gridlore find '{usage}'"))));
     let mut rows: Vec<(&str, String)> = Vec::new();
     for (label, text) in facts {
-        for (index, word) in text.split_whitespace().enumerate() {
-            match rows.last_mut().filter(|(_, line)| index > 0 && line.len() + word.len() < LINE) {
-                Some((_, line)) => *line += &format!(" {word}"),
-                None => rows.push((if index == 0 { label } else { "" }, word.into())),
-            }
-        }
+        let lines = textwrap::wrap(&text, LINE).into_iter().enumerate();
+        rows.extend(lines.map(|(index, line)| (if index == 0 { label } else { "" }, line.into())));
     }
     format!("{}, a {} of {owner}\n{}", entry.term, kind(entry), table::pairs(&rows))
 }

@@ -1,6 +1,6 @@
 //! The options of `sbatch`, and what each means away from its cluster.
 
-use gridlore_model::text::did_you_mean;
+use gridlore_model::text::suggestion;
 use std::sync::LazyLock;
 
 #[derive(Clone, Copy)]
@@ -77,13 +77,10 @@ pub fn find(word: &str) -> Result<(&'static Known, Option<&str>), String> {
             .iter()
             .find(|option| option.name == name)
             .or(begun.first().filter(|_| begun.len() == 1));
-        let hint = || {
-            did_you_mean(name, OPTIONS.iter().map(|option| option.name))
-                .map(|hint| format!("; {hint}"))
-        };
+        let hint = || suggestion(name, OPTIONS.iter().map(|option| option.name));
         return found
             .map(|option| (*option, value))
-            .ok_or_else(|| format!("sbatch has no option --{name}{}", hint().unwrap_or_default()));
+            .ok_or_else(|| format!("sbatch has no option --{name}{}", hint()));
     } else if ["hetjob", "packjob"].contains(&word) {
         return Err(
             "a heterogeneous job cannot be honoured; --request asks for groups of machines".into(),

@@ -1,6 +1,6 @@
 //! `[prices]` and `[credit]`.
 
-use super::{checked, time};
+use super::values::{checked, time};
 use gridlore_model::{
     SiteName,
     money::{Credits, PRICE_PACE, PRICE_RANGE, Rates},

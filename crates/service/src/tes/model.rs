@@ -138,3 +138,14 @@ pub fn without_nulls(value: &mut Value) {
         _ => {}
     }
 }
+
+pub fn has_nul(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.contains('\0'),
+        Value::Array(items) => items.iter().any(has_nul),
+        Value::Object(fields) => {
+            fields.iter().any(|(name, field)| name.contains('\0') || has_nul(field))
+        }
+        _ => false,
+    }
+}

@@ -7,8 +7,12 @@ use super::{
 use crate::{Peer, settings::Settings};
 use gridlore_files::{Entry, Kind, Manifest, Origin, pack, unpack};
 use gridlore_model::{UserName, job::Tree};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use std::path::{Path, PathBuf};
 use url::Url;
+
+const NOT_IN_PATHS: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 
 pub enum Place {
     /// An allowed folder, and a path below it.
@@ -166,12 +170,15 @@ impl Peer {
             } else {
                 entry.path[below.len()..].to_owned()
             };
-            let [url, path] = [url, base].map(|start| {
+            let join = |start: &str, rest: &str| {
                 format!(
                     "{}{rest}",
                     if rest.is_empty() { start } else { start.trim_end_matches('/') }
                 )
-            });
+            };
+            let escaped =
+                Url::parse(url).map(|_| utf8_percent_encode(rest, NOT_IN_PATHS).to_string());
+            let (url, path) = (join(url, escaped.as_ref().unwrap_or(rest)), join(base, rest));
             Some(OutputLog {
                 url,
                 path,

@@ -317,6 +317,16 @@ impl Progress {
         }
     }
 
+    /// Fails all that has not finished.
+    pub fn break_off(&mut self, why: String) {
+        for step in 0..self.records.len() {
+            if self.records[step].is_unfinished() {
+                self.abandoned.extend(self.records[step].job.filter(|_| self.open.contains(&step)));
+                self.give_up(step, State::Failed(why.clone()));
+            }
+        }
+    }
+
     pub fn status(&self, home: &SiteName, with_tasks: bool) -> WorkflowStatus {
         let (mut status, steps) = (self.summary.clone(), &self.charter.workflow.steps);
         status.counts.clear();

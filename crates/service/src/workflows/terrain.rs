@@ -1,9 +1,8 @@
 //! Which sites could run a workflow's tasks, how many at a time, how soon and at what price.
 
 use crate::{
-    Error, Peer, Result,
+    Caller, Error, Peer, Result,
     api::{Machines, Submit, Survey, Surveyed},
-    control::Caller,
     live::{Question, Reply},
 };
 use gridlore_formats::Source;
