@@ -2,6 +2,7 @@
 
 mod autonomy;
 mod discovery;
+mod doors;
 mod environment;
 mod federation;
 mod files;
@@ -10,6 +11,7 @@ mod interfaces;
 mod jobs;
 mod knowledge;
 mod laptop;
+mod limits;
 mod money;
 mod namespaces;
 mod owner;
@@ -17,6 +19,7 @@ mod sandbox;
 mod scripts;
 mod slurm;
 mod support;
+mod text;
 mod traces;
 mod wide;
 mod workflows;

@@ -123,6 +123,10 @@ impl Site {
         command
     }
 
+    pub fn client(&self) -> gridlore_service::Client {
+        gridlore_service::Client::new(&gridlore_service::Folder::new(&self.folder))
+    }
+
     pub fn run(&self, arguments: &[&str]) -> Ran {
         Ran::of(&mut self.command(arguments))
     }

@@ -88,3 +88,15 @@ impl Content {
         Ok(Prepared { shapes, blobs, draft })
     }
 }
+
+#[test]
+fn content_that_holders_would_refuse_is_not_published() {
+    let cases = [
+        (Content { description: vec![0; (128 << 20) + 1].into(), ..Content::default() }, "128 MiB"),
+        (Content { vocabulary: vec![0; 2 << 20], ..Content::default() }, "2 MiB"),
+    ];
+    for (content, saying) in cases {
+        let TooLarge(cause) = content.prepare(&"a".parse().unwrap()).err().unwrap();
+        assert!(cause.contains(saying), "{cause}");
+    }
+}

@@ -31,7 +31,7 @@ pub use content::{Content, Prepared, TooLarge};
 pub use publish::Progress;
 pub use query::{Coverage, Found, Page};
 pub use record::{Blob, Hash, SiteRecord, Stamp};
-pub use ring::{Peer, Ring};
+pub use ring::{Peer, Ring, Shard};
 pub use store::Lasting;
 pub use trace::{Trace, TraceStep};
 pub use view::View;

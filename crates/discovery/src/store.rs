@@ -250,6 +250,8 @@ mod tests {
         let mut store = Store::new(1000);
         assert!(send(&mut store, "greedy", 251).unwrap_err().contains("share"));
         ["a", "b", "c", "d"].into_iter().for_each(|site| send(&mut store, site, 250).unwrap());
+        let crowd = vec![Hash::of(b""); MAX_BLOBS_PER_SITE + 1];
+        assert!(store.offer(&"greedy".parse().unwrap(), crowd, Vec::new(), MINUTE).is_err());
         assert_eq!((send(&mut store, "small", 130), store.bytes()), (Ok(()), 880));
     }
 

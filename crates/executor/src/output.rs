@@ -54,3 +54,12 @@ impl Log {
         }
     }
 }
+
+#[test]
+fn output_past_the_limit_is_dropped_with_a_last_line() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut log = Log { written: MAX_LOG_BYTES - 4, ..Log::to(file.reopen().unwrap()) };
+    ["kept", "dropped"].into_iter().for_each(|text| log.append(text.as_bytes()));
+    let kept = std::fs::read_to_string(file).unwrap();
+    assert_eq!(kept, "kept\ngridlore: output past 1 GiB is not kept\n");
+}

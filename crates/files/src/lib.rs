@@ -205,4 +205,22 @@ mod tests {
             (b"old".into(), 2)
         );
     }
+
+    #[test]
+    fn a_list_of_files_or_a_checkpoint_past_its_limit_is_refused() {
+        let long = Entry {
+            path: "x".repeat(manifest::MAX_BYTES),
+            mode: 0,
+            kind: Kind::Folder,
+            modified: None,
+        };
+        assert!(seal(vec![long], &mut |_, _| Ok(())).unwrap_err().to_string().contains("64 MiB"));
+        let tree = Tree { manifest: vec![chunk(b""); 33], bytes: 0 };
+        assert!(Manifest::read(&tree, &mut |_| unreachable!()).is_err());
+
+        let root = tempfile::tempdir().unwrap();
+        (0..=50_000).for_each(|name| fs::write(root.path().join(name.to_string()), "").unwrap());
+        let refusal = Survey::take(root.path(), ".", "/job").err().unwrap();
+        assert!(refusal.to_string().contains("50000 files"));
+    }
 }

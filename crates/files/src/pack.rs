@@ -223,7 +223,10 @@ pub fn seal(entries: Vec<Entry>, sink: Sink) -> io::Result<Tree> {
         manifest.chunks().map(|chunk| u64::from(chunk.length)).sum(),
     );
     if listed.len() > MAX_BYTES {
-        return Err(invalid("there are too many files; send an archive of them"));
+        return Err(invalid(format!(
+            "the list of the files is larger than {} MiB; send an archive of them",
+            MAX_BYTES >> 20
+        )));
     }
     manifest.check()?;
     Ok(Tree { manifest: cut(&listed[..], &mut Vec::new(), sink)?, bytes })

@@ -49,7 +49,7 @@ impl Format {
             let first = first.to_ascii_lowercase();
             openings.iter().any(|opening| first.starts_with(opening))
         };
-        let is_xml = starts(&["<?xml", "<!", "<rdf:", "<rdf "]);
+        let is_xml = starts(&["<?xml", "<!", "<rdf:", "<rdf ", "<topology", "<classads"]);
         let named = Self::by_name(name);
         let may_be_any = is_xml || (named.is_none() && !starts(&["@prefix", "{", "["]));
         if let Some(reader) = may_be_any.then(|| managers::recognise(text)).flatten() {

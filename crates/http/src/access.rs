@@ -74,12 +74,15 @@ pub async fn guard(request: Request, next: Next) -> Response {
             .is_none_or(|kind| kind != "application/json")
     {
         let (parts, body) = response.into_parts();
-        let said = axum::body::to_bytes(body, 1 << 16).await.ok().filter(|said| !said.is_empty());
-        response = Failure(
-            parts.status,
-            said.map_or(parts.status.to_string(), |said| String::from_utf8_lossy(&said).into()),
-        )
-        .into_response();
+        let said = axum::body::to_bytes(body, 1 << 16).await.unwrap_or_default();
+        let message = match parts.status {
+            StatusCode::PAYLOAD_TOO_LARGE => {
+                format!("a request's body has at most {} MiB", crate::MAX_BODY_BYTES >> 20)
+            }
+            status if said.is_empty() => status.to_string(),
+            _ => String::from_utf8_lossy(&said).into(),
+        };
+        response = Failure(parts.status, message).into_response();
         response.headers_mut().extend(
             parts.headers.get(header::ALLOW).map(|methods| (header::ALLOW, methods.clone())),
         );

@@ -8,8 +8,8 @@ use axum::{
     response::IntoResponse,
 };
 use gridlore_knowledge::sparql::Form;
-use gridlore_model::text::inert;
-use gridlore_service::{Error, api::Sparql};
+use gridlore_model::text::{inert, printable};
+use gridlore_service::{Error, api::Sparql, json::harmless};
 use oxigraph::model::{Literal, Term};
 use oxigraph::{
     io::{RdfFormat, RdfParser, RdfSerializer},
@@ -53,25 +53,35 @@ fn negotiate(accept: &str, offers: &[&'static str]) -> Option<&'static str> {
     offers.iter().rev().copied().filter(|offer| weight(offer) > 0).max_by_key(|offer| weight(offer))
 }
 
-/// A spreadsheet would take some cells for formulas, and a terminal would obey some characters.
-fn as_cell(term: &Term) -> Term {
-    match term {
-        Term::Literal(text) if inert(text.value()) != text.value() => {
-            Literal::from(inert(text.value())).into()
-        }
-        other => other.clone(),
-    }
+/// XML cannot hold most control characters, and a spreadsheet would take some cells for formulas.
+fn tamed(term: &Term, kind: &str) -> Term {
+    let Term::Literal(literal) = term else { return term.clone() };
+    let text = match kind.ends_with("xml") {
+        true => literal.value().split('\n').map(printable).collect::<Vec<_>>().join("\n"),
+        false => inert(literal.value()),
+    };
+    if text == literal.value() { term.clone() } else { Literal::from(text).into() }
 }
 
 fn converted(form: Form, body: Vec<u8>, kind: &str) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
     if form == Form::Triples {
-        let mut writer =
-            RdfSerializer::from_format(RdfFormat::from_media_type(kind).ok_or("no such format")?)
-                .for_writer(Vec::new());
-        for quad in RdfParser::from_format(RdfFormat::NTriples).for_slice(&body) {
-            writer.serialize_quad(&quad?)?;
+        let format = RdfFormat::from_media_type(kind).ok_or("no such format")?;
+        if format == RdfFormat::NTriples {
+            return Ok(body);
         }
-        return Ok(writer.finish()?);
+        let mut writer = RdfSerializer::from_format(format).for_writer(Vec::new());
+        for quad in RdfParser::from_format(RdfFormat::NTriples).for_slice(&body) {
+            let mut quad = quad?;
+            if format == RdfFormat::RdfXml {
+                quad.object = tamed(&quad.object, kind);
+            }
+            writer.serialize_quad(&quad)?;
+        }
+        return Ok(if format == RdfFormat::Turtle {
+            harmless(&writer.finish()?)
+        } else {
+            writer.finish()?
+        });
     }
     let Some(format) = QueryResultsFormat::from_media_type(kind)
         .filter(|format| *format != QueryResultsFormat::Json)
@@ -87,11 +97,9 @@ fn converted(form: Form, body: Vec<u8>, kind: &str) -> Result<Vec<u8>, Box<dyn s
             let mut writer = serializer
                 .serialize_solutions_to_writer(Vec::new(), solutions.variables().into())?;
             for solution in solutions {
-                let is_table = [QueryResultsFormat::Csv, QueryResultsFormat::Tsv].contains(&format);
-                let cell = |term: &Term| if is_table { as_cell(term) } else { term.clone() };
                 let solution = solution?;
                 let row: Vec<_> =
-                    solution.iter().map(|(variable, term)| (variable, cell(term))).collect();
+                    solution.iter().map(|(variable, term)| (variable, tamed(term, kind))).collect();
                 writer.serialize(row.iter().map(|(variable, term)| (*variable, term)))?;
             }
             writer.finish()?

@@ -324,8 +324,9 @@ impl Reader<'_> {
     }
 
     fn members(&mut self, list: &Edge, depth: usize) -> Result<Vec<Class>, String> {
-        let members =
-            self.graph.list(list, MAX_CLASS_SIZE).ok_or("its list is broken or too long")?;
+        let members = self.graph.list(list, MAX_CLASS_SIZE).ok_or_else(|| {
+            format!("its list is broken, or has more than {MAX_CLASS_SIZE} members")
+        })?;
         members.iter().map(|member| self.class(member.node(), depth + 1)).collect()
     }
 

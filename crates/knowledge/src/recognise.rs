@@ -177,8 +177,10 @@ fn normalised(text: &str) -> String {
 
 /// The narrowest class of `kind`, or with `None` the vendor, whose pattern matches most of `text`.
 fn by_pattern(kind: Option<PartKind>, text: &str, allowed: &dyn Fn(&Term) -> bool) -> Option<Term> {
-    static COMPILED: [OnceLock<Vec<(Term, bytes::Regex)>>; 4] = [const { OnceLock::new() }; 4];
-    let patterns = COMPILED[kind.map_or(3, |kind| kind as usize)].get_or_init(|| {
+    const KINDS: usize = PartKind::ALL.len();
+    static COMPILED: [OnceLock<Vec<(Term, bytes::Regex)>>; KINDS + 1] =
+        [const { OnceLock::new() }; KINDS + 1];
+    let patterns = COMPILED[kind.map_or(KINDS, |kind| kind as usize)].get_or_init(|| {
         let of_kind =
             COMMON.patterns.iter().filter(|(class, _)| COMMON.schema.part_kind(class) == kind);
         let compile = |pattern| {

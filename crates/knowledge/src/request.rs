@@ -21,7 +21,7 @@ pub fn read(source: &Source) -> Result<Request, Problem> {
         return Err(Problem::new(
             &source.name,
             0,
-            format!("a request may have at most {MAX_REQUEST_BYTES} bytes"),
+            format!("a request has at most {} MiB", MAX_REQUEST_BYTES >> 20),
         ));
     }
     let text = source.text()?;

@@ -83,7 +83,10 @@ impl<'a> Vocabulary<'a> {
             QueryError::new(format!("the query is too complex: {cause}"), &query.span)
         };
         if !whole.within_limits() {
-            return Err(too_complex("with its terms expanded it has too many conditions".into()));
+            return Err(too_complex(format!(
+                "with its terms expanded it has more than {} conditions",
+                gridlore_model::expr::MAX_NODES
+            )));
         }
         Matcher::new(&whole).map_err(|cause| too_complex(cause.to_string()))?;
         Ok(clauses)

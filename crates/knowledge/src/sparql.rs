@@ -72,7 +72,7 @@ pub enum Form {
 /// Refuses a query that is too long or too deep to parse safely.
 pub fn check_size(query: &str) -> Result<(), String> {
     if query.len() > MAX_QUERY_BYTES {
-        return Err(format!("the query has more than {MAX_QUERY_BYTES} bytes"));
+        return Err(format!("a query has at most {} MiB", MAX_QUERY_BYTES >> 20));
     }
     static QUOTED: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| {
         regex::Regex::new(r##"(?s)""".*?"""|'''.*?'''|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|<[^<>\s{}]*>|#[^\n]*"##).expect("valid")

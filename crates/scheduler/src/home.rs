@@ -35,7 +35,7 @@ use std::{
     sync::Arc,
 };
 
-const MAX_ACTIVE_JOBS: usize = 1_000_000;
+pub const MAX_ACTIVE_JOBS: usize = 1_000_000;
 
 /// The sites of this many jobs are enough to keep in touch with.
 const WATCHED_JOBS: usize = 1000;
@@ -205,7 +205,7 @@ impl Home {
     }
 
     fn open_tries(&self, number: u64) -> impl Iterator<Item = usize> + Clone {
-        self.open.range((number, 0)..(number + 1, 0)).map(|((_, index), _)| *index)
+        self.open.range((number, 0)..(number, usize::MAX)).map(|((_, index), _)| *index)
     }
 
     fn attempt(&self, (number, index): TryKey) -> Attempt {

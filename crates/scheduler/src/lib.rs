@@ -16,8 +16,8 @@ mod protocol;
 mod provider;
 
 pub use home::{
-    Appraisal, Bid, Candidate, Candidates, Home, Job, Layout, Leg, MAX_SPANNED_SITES, Part,
-    Preference, Span, Spec, Tasks, Try, Waiting, Wishes,
+    Appraisal, Bid, Candidate, Candidates, Home, Job, Layout, Leg, MAX_ACTIVE_JOBS,
+    MAX_SPANNED_SITES, Part, Preference, Span, Spec, Tasks, Try, Waiting, Wishes,
 };
 pub use journal::{Change, Key, Record};
 pub use protocol::{Host, Message, Placement, Progress, Serial, TicketId, ToHome, Unit};

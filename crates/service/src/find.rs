@@ -11,11 +11,19 @@ use gridlore_model::{
     fit::Ranker,
     hostlist::natural_order,
     matcher::Machine,
+    units::format_duration,
     why::Tracer,
 };
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 const UNKNOWN_EXAMPLES: usize = 64;
+
+pub fn check_timeout(within: Duration) -> Result<()> {
+    let refusal =
+        || Error::bad_input(format!("a query may take at most {}", format_duration(MAX_TIMEOUT)));
+    (within <= MAX_TIMEOUT).then_some(()).ok_or_else(refusal)
+}
 
 impl Peer {
     pub async fn find(&self, Find { condition, limit, why, trace }: Find) -> Result<Answer> {

@@ -50,6 +50,7 @@ impl Peer {
         &self,
         FindGroups { request: source, within, trace }: FindGroups,
     ) -> Result<GroupsAnswer> {
+        crate::find::check_timeout(within)?;
         let (request, mut trace) = (gridlore_knowledge::request::read(&source)?, Trace::new(trace));
         let (clauses, gaps) = self.resolve_groups(&source, &request, &mut trace).await?;
         let needs =

@@ -29,7 +29,7 @@ impl serde_json::ser::Formatter for Harmless {
         if text.bytes().all(|byte| byte < 0x7f) {
             return out.write_all(text.as_bytes());
         }
-        text.chars().try_for_each(|c| match steers(c) {
+        text.chars().try_for_each(|c| match steers(c) && !c.is_ascii_whitespace() {
             true => write!(out, "\\u{:04x}", u32::from(c)),
             false => write!(out, "{c}"),
         })
@@ -43,10 +43,10 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-/// The same for JSON that was written elsewhere, with no white space but blanks.
-pub fn harmless(json: &[u8]) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(json.len());
-    let text = String::from_utf8_lossy(json);
+/// The same escapes in JSON, Turtle or N-Triples that a library has written.
+pub fn harmless(written: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(written.len());
+    let text = String::from_utf8_lossy(written);
     let _ = serde_json::ser::Formatter::write_string_fragment(&mut Harmless, &mut bytes, &text);
     bytes
 }

@@ -11,7 +11,7 @@ use gridlore_model::{
     SiteName,
     text::{some_of, suggestion},
 };
-use gridlore_trust::{Admin, Appointment, Decree, Invitation, Member, Refusal, Roster};
+use gridlore_trust::{Admin, Decree, Invitation, MAX_CHAIN, Member, Refusal, Roster};
 use std::{sync::Arc, time::Duration};
 
 /// How many members an invitation names, any of which can let the new site in.
@@ -107,7 +107,10 @@ impl Peer {
         if roster.admins().any(|admin| *admin == name) {
             return Ok(());
         }
-        self.decree(Decree::Appoint(admin.sign(Appointment(*member.key()))), Some(name)).await
+        let decree = admin.appoint(*member.key()).ok_or(Error::failed(format!(
+"this admin is {MAX_CHAIN} appointments from the founder, which is the most; promote from an earlier one"
+)))?;
+        self.decree(decree, Some(name)).await
     }
 
     pub(crate) async fn revoke(

@@ -26,7 +26,6 @@ pub const WORKER: &str = "sparql-worker";
 pub const CONCURRENT_QUERIES: usize = 2;
 const FORMAT: u8 = 1;
 const USUAL_MEMORY: u64 = 2 << 30;
-const MAX_TIME: Duration = Duration::from_secs(3600);
 const MAX_RESULT_BYTES: usize = 256 << 20;
 const STACK_BYTES: usize = 64 << 20;
 
@@ -93,9 +92,7 @@ pub fn work() -> io::Result<()> {
                 let form = sparql::evaluate(&store, &sites, &query, &mut body)?;
                 // Freeing a large store takes longer than exiting does.
                 std::mem::forget(store);
-                let body =
-                    if form == Form::Results { crate::json::harmless(&body.0) } else { body.0 };
-                Ok(Outcome::Answer(form, body.into()))
+                Ok(Outcome::Answer(form, crate::json::harmless(&body.0).into()))
             }
         }
     };
@@ -116,15 +113,13 @@ impl Peer {
         Sparql { query, local, within }: Sparql,
     ) -> Result<SparqlAnswer> {
         sparql::check_size(&query).map_err(Error::bad_input)?;
-        if within > MAX_TIME {
-            return Err(Error::bad_input(format!(
-                "a query may take at most {}",
-                format_duration(MAX_TIME)
-            )));
-        }
+        crate::find::check_timeout(within)?;
         let turn = tokio::time::timeout(within, self.sparql_turns.acquire()).await;
-        let _turn = turn
-            .map_err(|_| Error::failed("this peer is busy with other SPARQL queries; try again"))?;
+        let _turn = turn.map_err(|_| {
+            Error::failed(format!(
+                "this peer is busy with {CONCURRENT_QUERIES} SPARQL queries; try again"
+            ))
+        })?;
         let (deadline, trace) = (Instant::now() + within, &mut Trace::default());
         let published = |(site, ontology): (SiteName, Arc<gridlore_knowledge::Ontology>)| {
             Published { site, ontology: ontology.text.clone(), description: Vec::new() }

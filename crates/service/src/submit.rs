@@ -19,7 +19,7 @@ use gridlore_model::{
     text::{counted, printable, some_of},
     units::format_duration,
 };
-use gridlore_scheduler::{Candidates, MAX_SPANNED_SITES, Span, Spec, Unit};
+use gridlore_scheduler::{Candidates, MAX_ACTIVE_JOBS, MAX_SPANNED_SITES, Span, Spec, Unit};
 use std::{collections::BTreeMap, sync::Arc};
 
 fn check(
@@ -100,6 +100,9 @@ pub fn shortfall(spec: &Spec, Candidates { sites, .. }: &Candidates) -> Option<S
         _ if largest.units >= needed => None,
         (Some(_), true) => None,
         (None, true) => Some(format!("{at_one}; --span-sites lets it use several sites")),
+        (_, false) if sites.len() > MAX_SPANNED_SITES => Some(format!(
+            "it needs {needed} machines, and the most at {MAX_SPANNED_SITES} sites, which is all that a job may span, is {together}"
+        )),
         (_, false) => {
             Some(format!("it needs {needed} machines, and the most on offer is {together}"))
         }
@@ -150,9 +153,9 @@ impl Peer {
             .scheduling
             .with(move |scheduler, now, step| scheduler.submit(now, spec, candidates, step))
             .await;
-        let id = id.ok_or(Error::failed(
-            "this site has too many jobs waiting; try again when some have ended",
-        ))?;
+        let id = id.ok_or(Error::failed(format!(
+            "this site has {MAX_ACTIVE_JOBS} jobs that have not ended; try again when some have"
+        )))?;
         Ok(Submitted { id, machines, notes })
     }
 
@@ -357,4 +360,20 @@ fn refused(kind: ErrorKind, cause: &str, coverage: &gridlore_discovery::Coverage
         if absent.is_some() { ErrorKind::Failed } else { kind },
         format!("the job is refused: {}{}", printable(cause), absent.unwrap_or_default()),
     )
+}
+
+#[test]
+fn a_job_spans_only_so_many_sites() {
+    use gridlore_scheduler::Candidate;
+    let sites = (0..65).map(|n| Candidate::new(format!("s{n}").parse().unwrap(), 1, 1)).collect();
+    let candidates = Candidates { sites, layouts: Vec::new() };
+    let [most, more] = [64, 65].map(|machines| {
+        let (group, resources) = Default::default();
+        let demands = vec![Demand { group, machines, filter: Expr::TRUE, resources }];
+        let user = gridlore_model::UserName { account: "ada".into(), site: "s0".parse().unwrap() };
+        let spec = Spec::plain(Ask { user, demands, limit: MAX_TIME_LIMIT }, Arc::default());
+        let span = Some(Span { unit: Unit::Machines, stretch: 1.0 });
+        shortfall(&Spec { span, ..spec }, &candidates)
+    });
+    assert!(most.is_none() && more.unwrap().contains("at 64 sites"));
 }

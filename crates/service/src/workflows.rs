@@ -25,6 +25,7 @@ use tokio::sync::{Notify, watch};
 const CHARTERS: Table<Charter> = Table::new("workflows");
 const SUMMARIES: Table<Summary> = Table::new("workflow summaries");
 const STEPS: Table<Record> = Table::new("workflow steps");
+const CROWD: usize = 8;
 const WAIT: Duration = Duration::from_millis(500);
 
 pub struct Shared {
@@ -37,6 +38,16 @@ pub struct Shared {
 /// Those that are running.
 #[derive(Default)]
 pub struct Workflows(Mutex<BTreeMap<u64, Arc<Shared>>>);
+
+impl Workflows {
+    /// Every engine looks at each change to the site's jobs, so where there are many they look less often.
+    async fn take_turns(&self) {
+        let crowd = lock(&self.0).len().saturating_sub(CROWD) as u32;
+        if crowd > 0 {
+            tokio::time::sleep(Duration::from_millis(1) * crowd).await;
+        }
+    }
+}
 
 fn step_key(number: u64, step: usize) -> String {
     format!("{}/{step:06}", key(number))
@@ -94,7 +105,9 @@ impl Peer {
         let (unsaved, abandoned, is_over) = {
             let progress = &mut *lock(&shared.progress);
             let is_over = progress.waiting == 0 && progress.open.is_empty();
-            if is_over && progress.abandoned.is_empty() {
+            if !is_over && progress.unsaved.is_empty() && progress.abandoned.is_empty() {
+                return false;
+            } else if is_over && progress.abandoned.is_empty() {
                 let summary = &mut progress.summary;
                 (summary.ended, summary.expected_end, summary.reason) =
                     (summary.ended.or(Some(SystemTime::now())), None, None);

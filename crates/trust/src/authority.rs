@@ -75,6 +75,11 @@ impl<'a> Admin<'a> {
         Self { key, founder: key.public(), chain: Vec::new() }
     }
 
+    /// `None` if the new admin would be too far from the founder.
+    pub fn appoint(&self, key: PublicKey) -> Option<Decree> {
+        (self.chain.len() < MAX_CHAIN).then(|| Decree::Appoint(self.sign(Appointment(key))))
+    }
+
     pub fn sign<T: Signable>(&self, value: T) -> Official<T> {
         Official { chain: self.chain.clone(), signed: self.key.sign(value) }
     }

@@ -484,4 +484,18 @@ mod tests {
         let addresses: Vec<_> = roster.members().flat_map(|member| member.addresses()).collect();
         assert_eq!(addresses, ["127.0.0.1:4"]);
     }
+
+    #[test]
+    fn appointments_reach_only_so_far_from_the_founder() {
+        let keys: [_; crate::MAX_CHAIN + 2] = std::array::from_fn(|_| SecretKey::generate());
+        let mut admin = Admin::founder(&keys[0]);
+        for (depth, key) in keys.iter().enumerate().skip(1) {
+            assert_eq!(admin.appoint(key.public()).is_some(), depth <= crate::MAX_CHAIN);
+            admin.chain.push(admin.key.sign(Appointment(key.public())));
+            admin.key = key;
+            let invitation = Invitation::new(&admin, "lyon".parse().unwrap(), 100, vec![]);
+            let admitted = Roster::new(keys[0].public()).learn(member(&invitation, key, 1));
+            assert_eq!(admitted.is_ok(), depth <= crate::MAX_CHAIN);
+        }
+    }
 }

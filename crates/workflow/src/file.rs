@@ -403,11 +403,11 @@ fn connect(drafts: Vec<Draft>, names: &Names) -> Result<(Vec<Needs>, Vec<Step>),
 }
 
 pub fn read(source: &Source) -> Result<Workflow, Problem> {
-    let (text, problem) =
-        (source.text()?, |(line, cause): Fault| Problem::new(&source.name, line, cause));
-    if text.len() > MAX_BYTES {
+    let problem = |(line, cause): Fault| Problem::new(&source.name, line, cause);
+    if source.bytes.len() > MAX_BYTES {
         return Err(problem((0, format!("a workflow file has at most {} MiB", MAX_BYTES >> 20))));
     }
+    let text = source.text()?;
     let breaks: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
     let line_of = |offset: usize| breaks.partition_point(|at| *at < offset) as u32 + 1;
     let document: Document = toml::from_str(&text).map_err(|error| {

@@ -1,7 +1,7 @@
 //! Workflow files, as users write them.
 
 use gridlore_formats::Source;
-use gridlore_workflow::{Algorithm, Instance, Workflow, file, recorded};
+use gridlore_workflow::{Workflow, file};
 
 fn read(text: &str) -> Result<Workflow, String> {
     file::read(&Source::new("w.toml", text)).map_err(|problem| problem.to_string())
@@ -75,36 +75,4 @@ fn mistakes_are_named_with_their_place() {
     }
     let vast = "[lists]\na = 100000\nb = 100000\n[tasks.t]\ncommand = 'true'\ninputs = '{a}.{b}'";
     assert!(read(vast).unwrap_err().contains("larger than 64 MiB"));
-}
-
-#[test]
-fn no_reader_or_planner_panics_on_a_damaged_file() {
-    let recorded = r#"{"workflow": {"specification": {"tasks": [{"id": "a", "outputFiles": ["f"], "children": ["b"]}, {"id": "b", "inputFiles": ["f"]}], "files": [{"id": "f", "sizeInBytes": 9}]}, "execution": {"tasks": [{"id": "a", "runtimeInSeconds": 0}]}}}"#;
-    let dax = r#"<adag><job id="a" runtime="1"><uses file="f" link="output" size="8"/></job><job id="b"/><child ref="b"><parent ref="a"/></child></adag>"#;
-    let (random, mut planned) = (&mut fastrand::Rng::with_seed(1), 0);
-    for round in 0..20_000 {
-        let mut bytes = Vec::from([FAN, recorded, dax, "2 2 0\n1\n0\n3\n4\n"][round % 4]);
-        for _ in 0..random.usize(1..4) {
-            let (at, from) = (random.usize(..bytes.len()), random.usize(..bytes.len()));
-            let piece = Vec::from(&bytes[from..bytes.len().min(from + random.usize(..5))]);
-            bytes.splice(at..at + random.usize(..2), piece);
-        }
-        let source = Source::new("x", bytes);
-        let graph = file::read(&source)
-            .ok()
-            .and_then(|workflow| workflow.graph().ok())
-            .or_else(|| Some(recorded::graph(&source).ok()?.0));
-        if let Some(instance) = graph
-            .map(|graph| Instance::stated(graph, &[1.0, 2.0], 1.0))
-            .or_else(|| recorded::matrix(&source).ok())
-            .filter(|_| round % 10 < 4)
-        {
-            assert!(
-                instance.plan(Algorithm::Grasp, 0, 0.001).makespan
-                    >= instance.lower_bound() * 0.999_999
-            );
-            planned += 1;
-        }
-    }
-    assert!(planned > 100);
 }

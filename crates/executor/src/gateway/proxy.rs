@@ -169,4 +169,25 @@ mod tests {
             assert!(is_public(address.parse().unwrap()), "{address}");
         }
     }
+
+    #[test]
+    fn a_long_head_is_cut_off_and_connections_past_the_limit_wait() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        std::thread::spawn(move || serve(&listener, &Reach::default()));
+        let send = |text: &str| {
+            let mut stream = TcpStream::connect(address).unwrap();
+            stream.write_all(text.as_bytes()).map(|()| stream).unwrap()
+        };
+        let endless = format!("GET /{}", "x".repeat(MAX_HEAD_BYTES - 5));
+        assert_eq!(io::read_to_string(send(&endless)).unwrap(), "");
+
+        let mut open = Vec::from_iter((0..MAX_CONNECTIONS).map(|_| send("")));
+        let mut last = send("CONNECT example.org:443 HTTP/1.1\r\n\r\n");
+        last.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+        assert!(last.read(&mut [0]).is_err());
+        open.pop();
+        last.set_read_timeout(None).unwrap();
+        assert!(io::read_to_string(last).unwrap().starts_with("HTTP/1.1 403"));
+    }
 }

@@ -61,7 +61,10 @@ impl Bundle {
         let (mut bytes, room) = (Vec::new(), MAX_SOURCE_BYTES.saturating_sub(self.text.len()));
         std::fs::File::open(path)?.take(room as u64).read_to_end(&mut bytes)?;
         if bytes.len() == room || depth > MAX_DEPTH {
-            return Err(std::io::Error::other("the includes go on without end"));
+            return Err(std::io::Error::other(format!(
+                "the includes nest more than {MAX_DEPTH} deep, or hold more than {} MiB",
+                MAX_SOURCE_BYTES >> 20
+            )));
         }
         self.taken.insert(path.canonicalize()?);
         let source = Source::new(&name(path), bytes);

@@ -120,11 +120,13 @@ pub fn constraint(text: &str) -> Result<Vec<Vec<String>>, String> {
                     .collect(),
                 _ => [all, next].concat(),
             };
+            if all.len() > MAX_CLAUSES {
+                return Err(format!("it makes more than {MAX_CLAUSES} clauses"));
+            }
             let Some(found) = rest.chars().next().filter(|next| "&,|".contains(*next)) else {
                 return Ok(all);
             };
             (joint, *rest) = (found, &rest[1..]);
-            (all.len() <= MAX_CLAUSES).then_some(()).ok_or("it is too long")?;
         }
     }
     if text.contains('*') {
@@ -134,9 +136,7 @@ pub fn constraint(text: &str) -> Result<Vec<Vec<String>>, String> {
     }
     let mut rest = text;
     group(&mut rest, 0).and_then(|all| {
-        (rest.is_empty() && all.len() <= MAX_CLAUSES)
-            .then_some(all)
-            .ok_or("it is not features joined by & and |".into())
+        rest.is_empty().then_some(all).ok_or("it is not features joined by & and |".into())
     })
 }
 

@@ -243,6 +243,7 @@ fn an_unknown_word_is_an_error_with_a_hint() {
         ("a:BigMemroy", "did you mean `a:BigMemory`?"),
         ("BigMemory", "did you mean `a:BigMemory`?"),
         ("Ampere", "gpu is Ampere"),
+        ("scratch is SDD", "did you mean `SSD`?"),
         ("site = z", "no site is called `z`"),
         ("gpus >= 1.5", "not a number of GPUs"),
         ("name > n1", "has no order"),

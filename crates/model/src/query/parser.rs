@@ -9,7 +9,7 @@ use crate::{PartKind, text::did_you_mean, units::Quantity};
 pub fn parse(text: &str) -> Result<Query, QueryError> {
     if text.len() > MAX_QUERY_BYTES {
         return Err(QueryError::new(
-            format!("the query has over {MAX_QUERY_BYTES} bytes"),
+            format!("a query has at most {} KiB", MAX_QUERY_BYTES >> 10),
             &(0..0),
         ));
     }

@@ -97,7 +97,7 @@ impl Engine {
                 .map_or(Instant::now() + TICK, |[from, _]| from.min(Instant::now() + TICK));
             tokio::select! {
                 Some(news) = this.background.join_next() => this.take(news),
-                _ = changes.changed() => {}
+                _ = async { (changes.changed().await, this.peer.workflows.take_turns().await) } => {}
                 () = this.shared.wake.notified() => {}
                 () = tokio::time::sleep_until(until) => {}
             }

@@ -1,5 +1,6 @@
 //! The scheduler's promises, on a virtual clock.
 
+mod limits;
 mod money;
 
 use gridlore_model::job::{Ending, JobId};

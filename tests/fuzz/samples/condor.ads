@@ -1,0 +1,19 @@
+MyType = "Machine"
+Machine = "w1.example.org"
+Name = "slot1@w1"
+SlotType = "Partitionable"
+Cpus = 4
+TotalSlotCpus = 8
+TotalSlotMemory = 2048
+TotalSlotGPUs = 2
+GPUs_DeviceName = "Tesla T4"
+GPUs_GlobalMemoryMb = 15000
+GPUs_Capability = 7.5
+
+MyType = "Machine"
+Machine = "w1.example.org"
+Name = "slot2@w1"
+Cpus = 1
+Memory = 512
+Disk = 1000
+GPUs = 1
