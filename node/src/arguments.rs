@@ -44,19 +44,29 @@ pub enum Command {
     /// Start a small example federation, query it, run a job on it, and stop it
     Demo,
     /// Found a federation, with this host as its first site
+    #[command(after_help = "Examples:
+  gridlore init lyon
+  gridlore --dir /var/lib/gridlore init lyon --advertise peer.example.org:7468")]
     Init {
+        /// Letters, digits, `-`, `_` and `.`. It cannot be changed later
         name: SiteName,
         #[command(flatten)]
         options: NewSite,
     },
     /// Print a token with which one new site can join
+    #[command(after_help = "Example:
+  gridlore invite nancy --expires 2d")]
     Invite {
+        /// The name that the new site will have
         name: SiteName,
         /// How long the token is good for
         #[arg(long, default_value = "7d", value_parser = parse_duration, value_name = "TIME")]
         expires: Duration,
     },
     /// Make a site on this host from an invitation
+    #[command(after_help = "Examples:
+  gridlore join TOKEN
+  gridlore join - --client --home lyon < token.txt")]
     Join {
         /// What `gridlore invite` printed, or `-` to read it from standard input
         token: String,
@@ -85,6 +95,8 @@ pub enum Command {
         invitation: bool,
     },
     /// Let other sites' users run jobs here
+    #[command(after_help = "Example:
+  gridlore allow nancy ada@oslo")]
     Allow {
         /// SITE, USER@SITE, or '*' for every member
         #[arg(required = true)]
@@ -96,6 +108,8 @@ pub enum Command {
         guests: Vec<Guests>,
     },
     /// Stop the jobs of some users or sites now, and take no more of them
+    #[command(after_help = "Example:
+  gridlore ban ada@oslo")]
     Ban {
         /// SITE, USER@SITE, or '*' for everyone
         #[arg(required = true)]
@@ -107,6 +121,8 @@ pub enum Command {
         who: Vec<Guests>,
     },
     /// Start no more jobs on some machines, such as gpu[01-04]
+    #[command(after_help = "Example:
+  gridlore drain 'gpu[01-04]'")]
     Drain {
         #[arg(required = true)]
         machines: Vec<String>,
@@ -117,6 +133,8 @@ pub enum Command {
         machines: Vec<String>,
     },
     /// Start no more guests' jobs here, or with --now take the machine back from them
+    #[command(after_help = "Example:
+  gridlore pause --now --for 4h")]
     Pause {
         /// Also stop those that are running. They queue again elsewhere
         #[arg(long)]
@@ -136,6 +154,9 @@ pub enum Command {
         name: SiteName,
     },
     /// Add descriptions, or replace those of the same file names
+    #[command(after_help = "Examples:
+  gridlore load inventory.csv terms.ttl
+  gridlore load /etc/slurm/slurm.conf")]
     Load {
         /// RDF, spreadsheets, slurm.conf, or listings from Slurm, HTCondor, Kubernetes, PBS, GLUE2, hwloc or Grid'5000; or folders of them
         #[arg(required_unless_present = "host")]
@@ -147,6 +168,9 @@ pub enum Command {
     /// Remove a description, by its file's or folder's name
     Unload { name: String },
     /// Print the machines that `load` would read, or what a batch script asks for
+    #[command(after_help = "Examples:
+  gridlore inspect inventory.csv
+  gridlore inspect job.sbatch")]
     Inspect {
         #[arg(required = true)]
         paths: Vec<PathBuf>,
@@ -160,11 +184,16 @@ pub enum Command {
   gridlore find --request training.toml")]
     Find(Find),
     /// Browse and search the terms that queries can use
+    #[command(after_help = "Examples:
+  gridlore terms Ampere
+  gridlore terms lyon:")]
     Terms {
         /// A term, a word to search for, or `SITE:` for that site's terms
         text: Option<String>,
     },
     /// Query the global knowledge base with SPARQL 1.1
+    #[command(after_help = "Example:
+  gridlore sparql 'SELECT ?name { ?m gl:name ?name ; gl:gpu [ a gl:Ampere ] }'")]
     Sparql(Sparql),
     /// Run a job, show its output, and exit with its status
     #[command(after_help = "Examples:
@@ -180,6 +209,8 @@ pub enum Command {
     /// Show each site's use, queue and prices
     Sites,
     /// Show use and balances, by site and by user
+    #[command(after_help = "Example:
+  gridlore ledger --csv receipts.csv")]
     Ledger {
         /// Write every receipt as CSV, to this file or to standard output
         #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
@@ -192,18 +223,31 @@ pub enum Command {
         all: bool,
     },
     /// Report on a job, or on a task of an array such as lyon-12_7
-    Status { id: String },
+    Status {
+        /// A job, such as lyon-12, or a workflow, such as lyon-w3
+        id: String,
+    },
     /// Wait for a job to end, and exit with 0 if it succeeded
-    Wait { id: String },
+    Wait {
+        /// A job, such as lyon-12, or a workflow, such as lyon-w3
+        id: String,
+    },
     /// Print a job's output
+    #[command(after_help = "Examples:
+  gridlore logs -f lyon-12
+  gridlore logs lyon-w3/align")]
     Logs {
+        /// A job, such as lyon-12, or a workflow, such as lyon-w3
         id: String,
         /// Go on until the job ends
         #[arg(short, long)]
         follow: bool,
     },
     /// Bring the outputs of a job that has ended into this folder
-    Fetch { id: String },
+    Fetch {
+        /// A job, such as lyon-12, or a workflow, such as lyon-w3
+        id: String,
+    },
     /// Copy a file or a folder out of a job: as it is now, or else from its outputs or its checkpoint
     #[command(after_help = "Example:\n  gridlore cp lyon-12:runs/loss.csv .")]
     Cp {
@@ -212,6 +256,7 @@ pub enum Command {
         /// A folder to put it in, or a new name
         #[arg(default_value = ".")]
         target: PathBuf,
+        /// Of a job on several machines
         #[arg(long, default_value_t = 0, value_name = "N")]
         rank: u32,
     },
@@ -219,13 +264,17 @@ pub enum Command {
     #[command(after_help = "Example:\n  gridlore exec lyon-12 -- nvidia-smi")]
     Exec {
         id: String,
+        /// Of a job on several machines
         #[arg(long, default_value_t = 0, value_name = "N")]
         rank: u32,
         #[arg(last = true, required = true)]
         command: Vec<String>,
     },
     /// Stop a job, or take it out of the queue
-    Cancel { id: String },
+    Cancel {
+        /// A job, such as lyon-12, or a workflow, such as lyon-w3
+        id: String,
+    },
     /// Open the site's web page, signed in as you
     Web {
         /// Only print its address
@@ -269,6 +318,8 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum Token {
     /// Print a new token, which acts as you
+    #[command(after_help = "Example:
+  token=$(gridlore token create grafana --read-only)")]
     Create {
         /// To know it by
         name: Option<String>,

@@ -13,12 +13,13 @@ mod rivals;
 mod scale;
 mod slurm;
 mod soak;
+mod tour;
 
 const MACHINES: usize = 100_000;
 const SITES: usize = 32;
 const SEED: u64 = 2027;
 
-const PARTS: [(&str, fn()); 11] = [
+const PARTS: [(&str, fn()); 12] = [
     ("rivals", rivals::run),
     ("ldap", rivals::directories),
     ("groups", groups::run),
@@ -28,6 +29,7 @@ const PARTS: [(&str, fn()); 11] = [
     ("jobs", jobs::rivals),
     ("queue", jobs::queue),
     ("files", files::run),
+    ("tour", tour::run),
     ("churn", scale::churn),
     ("soak", soak::run),
 ];

@@ -1,8 +1,8 @@
 //! A site's HTTP and LDAP, through curl and ldapsearch.
 
-use crate::support::{PROGRAM, Ran, Testnet, python, scratch, skip, turtle, write};
-use serde_json::{Value, json};
-use std::{fs, path::Path, process::Command};
+use crate::support::{Ran, Testnet, scratch, skip, write};
+use serde_json::Value;
+use std::process::Command;
 
 pub struct Doors {
     pub http: String,

@@ -2,7 +2,7 @@
 
 use crate::doors::{Doors, has};
 use crate::support::{PROGRAM, Ran, Testnet, python, scratch, skip, turtle, write};
-use serde_json::{Value, json};
+use serde_json::json;
 use std::{fs, path::Path, process::Command};
 
 const MARKUP: &str = "=1+<b>x</b>*)(cn=\\,\"";

@@ -1,4 +1,4 @@
-//! Which sites' descriptions can matter to a SPARQL query.
+//! Which sites' descriptions, and which of their triples, can matter to a SPARQL query.
 //!
 //! All triples about one subject come from one site, as do a machine's parts. So patterns that share
 //! a subject, or are joined by `gl:cpu`, `gl:gpu` or `gl:network`, can only be met by a site that
@@ -17,7 +17,7 @@ use spargebra::{
     },
     term::{NamedNodePattern, TermPattern, TriplePattern},
 };
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 /// Short hashes of the classes and properties in a site's description, sorted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +39,42 @@ struct Need {
     terms: Vec<Term>,
     /// The only site that can, or `Some(None)` where none can.
     site: Option<Option<SiteName>>,
+    /// The predicate of the triples that it can match, and for `rdf:type` maybe the class. `None` for any.
+    reads: Option<(String, Option<String>)>,
+}
+
+fn needs(query: &Query) -> Vec<Need> {
+    let mut needs = Vec::new();
+    match query {
+        Query::Select { pattern, .. }
+        | Query::Construct { pattern, .. }
+        | Query::Ask { pattern, .. } => walk(pattern, &[], &mut needs),
+        Query::Describe { .. } => needs.push(Need::default()),
+    }
+    needs
+}
+
+/// The triples that a query can match. Loading the others would be most of its time.
+pub(crate) struct Wanted(Option<HashMap<String, Vec<Option<String>>>>);
+
+impl Wanted {
+    pub fn by(query: &Query) -> Self {
+        let ranges = Some((format!("<{}>", gl::HOSTS.iri()), None));
+        let mut reads = needs(query).into_iter().map(|need| need.reads).chain([ranges]);
+        Self(reads.try_fold(HashMap::<_, Vec<_>>::new(), |mut all, read| {
+            let (predicate, class) = read?;
+            all.entry(predicate).or_default().push(class);
+            Some(all)
+        }))
+    }
+
+    /// For a line of N-Triples, as a site writes them.
+    pub fn has(&self, line: &str) -> bool {
+        let (Some(all), mut words) = (&self.0, line.split(' ').skip(1)) else { return true };
+        let (classes, object) =
+            (words.next().and_then(|predicate| all.get(predicate)), words.next());
+        classes.into_iter().flatten().any(|class| class.is_none() || class.as_deref() == object)
+    }
 }
 
 pub fn relevant_sites(
@@ -50,13 +86,7 @@ pub fn relevant_sites(
     let query = sparql::parse(query, &names)?;
     let open =
         sparql::open_terms(&query, &Vocabulary::new(&names, &sparql::ontologies(ontologies)));
-    let mut needs = Vec::new();
-    match query {
-        Query::Select { pattern, .. }
-        | Query::Construct { pattern, .. }
-        | Query::Ask { pattern, .. } => walk(&pattern, &[], &mut needs),
-        Query::Describe { .. } => needs.push(Need::default()),
-    }
+    let needs = needs(&query);
     let meets = |need: &Need, (site, has): &(SiteName, Fingerprints)| {
         need.site.as_ref().is_none_or(|only| only.as_ref() == Some(site))
             && need
@@ -91,7 +121,11 @@ fn walk(pattern: &GraphPattern, context: &[&TriplePattern], needs: &mut Vec<Need
     match pattern {
         GraphPattern::Bgp { patterns } => {
             let all: Vec<&TriplePattern> = patterns.iter().chain(context.iter().copied()).collect();
-            needs.extend(patterns.iter().map(|pattern| need(&pattern.subject, &all)));
+            needs.extend(
+                patterns
+                    .iter()
+                    .map(|pattern| Need { reads: reads(pattern), ..need(&pattern.subject, &all) }),
+            );
         }
         GraphPattern::Path { subject, path, object } => {
             let is_open = |end: &TermPattern| {
@@ -188,18 +222,32 @@ fn walk(pattern: &GraphPattern, context: &[&TriplePattern], needs: &mut Vec<Need
 fn path_needs(path: &PropertyPathExpression, is_open: bool, needs: &mut Vec<Need>) {
     use PropertyPathExpression as P;
     match path {
-        P::NamedNode(property) => {
-            needs.push(Need { terms: vec![Term::from_iri(property.as_str())], site: None })
-        }
+        P::NamedNode(property) => needs.push(Need {
+            terms: vec![Term::from_iri(property.as_str())],
+            site: None,
+            reads: Some((property.to_string(), None)),
+        }),
         P::ZeroOrMore(_) | P::ZeroOrOne(_) if is_open => needs.push(Need::default()),
-        P::Reverse(inner) | P::OneOrMore(inner) | P::ZeroOrMore(inner) | P::ZeroOrOne(inner) => {
+        // Whether it matches a named node depends on all the triples of that node.
+        P::ZeroOrMore(inner) | P::ZeroOrOne(inner) => {
+            needs.push(Need { site: Some(None), ..Need::default() });
             path_needs(inner, is_open, needs)
         }
+        P::Reverse(inner) | P::OneOrMore(inner) => path_needs(inner, is_open, needs),
         P::Sequence(a, b) | P::Alternative(a, b) => {
             [a, b].into_iter().for_each(|inner| path_needs(inner, is_open, needs))
         }
         P::NegatedPropertySet(_) => needs.push(Need::default()),
     }
+}
+
+fn reads(
+    TriplePattern { predicate, object, .. }: &TriplePattern,
+) -> Option<(String, Option<String>)> {
+    let NamedNodePattern::NamedNode(predicate) = predicate else { return None };
+    let is_class = predicate.as_str() == crate::w3c::rdf::TYPE.iri()
+        && matches!(object, TermPattern::NamedNode(_));
+    Some((predicate.to_string(), is_class.then(|| object.to_string())))
 }
 
 /// What the patterns that must be met at the same site as `subject` ask of it.

@@ -9,6 +9,7 @@ use crate::{
     base::Inferred,
     common,
     export::Exporter,
+    relevance::Wanted,
     schema::{MAX_ABOVE, MAX_HIERARCHY, Schema},
     w3c::{owl, rdf, rdfs, xsd},
 };
@@ -31,7 +32,7 @@ use serde::{Deserialize, Serialize};
 use std::{
     collections::{BTreeSet, HashMap},
     error::Error,
-    io::{Read, Write},
+    io::{BufRead, BufReader, Read, Write},
     sync::Arc,
 };
 
@@ -180,7 +181,13 @@ impl Dataset {
         let (Self::Global(published) | Self::Local { imports: published, .. }) = self;
         let ontologies = ontologies(published);
         let vocabulary = Vocabulary::new(sites, &ontologies);
-        let open = open_terms(&query, &vocabulary);
+        let (open, wanted) = (open_terms(&query, &vocabulary), Wanted::by(&query));
+        let load = |site, text: &mut dyn Read, allowed: &dyn Fn(&Triple) -> bool| {
+            let lines = BufReader::new(text).lines().map_while(Result::ok);
+            let text: String =
+                lines.filter(|line| wanted.has(line)).map(|line| line + "\n").collect();
+            load(&store, site, &text, allowed)
+        };
         let uses = Source::new(
             "query.nt",
             open.iter()
@@ -193,7 +200,7 @@ impl Dataset {
                 &[&sources[..], std::slice::from_ref(&uses)].concat(),
                 &ontologies,
             )?;
-            load(&store, site, &Exporter::new(&inferred).everything()[..], &|triple| {
+            load(site, &mut &Exporter::new(&inferred).everything()[..], &|triple| {
                 triple.predicate.as_str().strip_prefix(rdfs::NAMESPACE) != Some("seeAlso")
                     || !triple.subject.is_blank_node()
             })?;
@@ -201,7 +208,7 @@ impl Dataset {
         }
         for Published { site, ontology, description } in published {
             let speaks_for_itself = |triple: &Triple| is_own_business(site, triple);
-            load(&store, site, &ontology[..], &speaks_for_itself)?;
+            load(site, &mut &ontology[..], &speaks_for_itself)?;
             let unzipped = || GzDecoder::new(&description[..]).take(MAX_DESCRIPTION_BYTES);
             let rederive = || {
                 let mut text = Vec::new();
@@ -226,9 +233,9 @@ impl Dataset {
                 .flatten()
             {
                 Some(rederived) => {
-                    load(&store, site, GzDecoder::new(&rederived[..]), &speaks_for_itself)?
+                    load(site, &mut GzDecoder::new(&rederived[..]), &speaks_for_itself)?
                 }
-                None => load(&store, site, unzipped(), &speaks_for_itself)?,
+                None => load(site, &mut unzipped(), &speaks_for_itself)?,
             }
         }
         add_hierarchies(&store, &vocabulary.schema)?;
@@ -281,10 +288,10 @@ fn is_own_business(site: &SiteName, triple: &Triple) -> bool {
 fn load(
     store: &Store,
     site: &SiteName,
-    text: impl Read,
+    text: &str,
     allowed: &dyn Fn(&Triple) -> bool,
 ) -> Result<(), Failure> {
-    let quads = RdfParser::from_format(RdfFormat::NTriples).rename_blank_nodes().for_reader(text);
+    let quads = RdfParser::from_format(RdfFormat::NTriples).rename_blank_nodes().for_slice(text);
     let triples: Vec<Triple> =
         quads.map_while(Result::ok).map(Triple::from).filter(allowed).collect();
     let named = |term: Term| NamedNode::new_unchecked(term.iri());

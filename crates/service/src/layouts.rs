@@ -3,10 +3,7 @@
 //! The search for groups names machines. A job may as well have any others that are connected alike,
 //! so each site is asked for a number out of a list. The lists of one layout share no machine.
 
-use crate::{
-    Peer,
-    candidates::{Prospects, Usable},
-};
+use crate::{Peer, candidates::Prospects, usable::Usable};
 use gridlore_discovery::{
     Trace,
     groups::{Attachment, Needs, Solution},

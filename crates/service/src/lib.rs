@@ -54,6 +54,7 @@ mod submit;
 pub mod tes;
 mod tokens;
 mod transfer;
+mod usable;
 mod workflows;
 
 pub use caller::Caller;

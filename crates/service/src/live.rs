@@ -3,9 +3,9 @@
 use crate::{
     Caller, Peer, Result,
     api::{Answer, FindFree, Free, Match, SiteState, Sites},
-    candidates::Usable,
     routing::{self, PeerRequest},
     submit::needs_gpus,
+    usable::Usable,
 };
 use futures::{StreamExt, stream};
 use gridlore_discovery::{Coverage, Trace};

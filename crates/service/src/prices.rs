@@ -3,8 +3,8 @@
 use crate::{
     Caller, Error, Peer, Result,
     api::{Appraisals, Appraise},
-    candidates::Usable,
     live::{DEADLINE, Question, Reply},
+    usable::Usable,
 };
 use gridlore_discovery::Found;
 use gridlore_formats::Problem;

@@ -7,6 +7,8 @@ use std::{path::PathBuf, time::Duration};
 #[derive(Subcommand)]
 pub enum Sim {
     /// Run the real discovery logic on many simulated peers, and report on its queries
+    #[command(after_help = "Example:
+  gridlore sim network --peers 100,1000 --churn 0.1 --csv runs.csv")]
     Network(SimNetwork),
     /// Replay job logs, one for each site, under the real scheduler or under a baseline
     #[command(

@@ -7,6 +7,9 @@ use std::{path::PathBuf, time::Duration};
 #[derive(Subcommand)]
 pub enum Testnet {
     /// Start a peer for each sub-folder of --sites, and return when all is published
+    #[command(after_help = "Examples:
+  gridlore testnet up net --sites testnet/example
+  gridlore testnet up net --peers 32")]
     Up {
         #[arg(value_name = "DIR")]
         root: PathBuf,
@@ -48,6 +51,8 @@ pub enum Testnet {
     /// Lose all messages between these sites and the others; with no name, heal that
     Partition(Sites),
     /// Delay messages among these sites, between one and all others, or with no name everywhere
+    #[command(after_help = "Example:
+  gridlore testnet delay net 20ms lyon nancy")]
     Delay {
         #[arg(value_name = "DIR")]
         root: PathBuf,

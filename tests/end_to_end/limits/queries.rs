@@ -17,7 +17,7 @@ fn a_query_past_a_limit_is_refused() {
         (format!("{}Machine{}", "(".repeat(49), ")".repeat(49)), "48"),
         (format!("Machine{}", " and a:Any".repeat(17)), "8192 conditions"),
         ("name = n[0-100000]".into(), "100000 hosts"),
-        (format!("gpus > 1{}", " and (gpu is T4 or cores > 1)".repeat(9)), "256 combinations"),
+        (format!("gpus > 1{}", " and (gpus = 2 or gpus = 4)".repeat(9)), "256 combinations"),
         (format!("Machine{}", " and network is Ethernet".repeat(5)), "4 network adapters"),
     ];
     for (query, saying) in cases {

@@ -74,7 +74,7 @@ impl Reach {
 /// The `host:port` that a request is for, what to send there first, and whether it is for a tunnel.
 fn read_request(mut job: &TcpStream) -> io::Result<(String, Vec<u8>, bool)> {
     let (mut bytes, mut length) = (vec![0; MAX_HEAD_BYTES], 0);
-    loop {
+    while length < MAX_HEAD_BYTES {
         length += Some(job.read(&mut bytes[length..])?)
             .filter(|read| *read > 0)
             .ok_or(io::ErrorKind::UnexpectedEof)?;
@@ -107,6 +107,7 @@ fn read_request(mut job: &TcpStream) -> io::Result<(String, Vec<u8>, bool)> {
         let target = if has_port { host.into() } else { format!("{host}:80") };
         return Ok((target, [&head, &b"\r\n"[..], &bytes[end..length]].concat(), false));
     }
+    Err(io::ErrorKind::FileTooLarge.into())
 }
 
 fn relay(mut job: &TcpStream, reach: &Reach) -> io::Result<()> {

@@ -180,7 +180,7 @@ fn the_matcher_agrees_with_sparql() {
         let informed = format!("{machines} :Uses rdfs:subClassOf a:Both, a:Either .");
         let federation =
             Federation::of_turtle(&[("a", DEFINITIONS), ("b", &machines), ("c", &informed)]);
-        let store = federation.store(&federation.sites(), "ASK {}");
+
         for _ in 0..60 {
             let mut counts = Vec::new();
             let (text, holds, _) = condition(&mut random, 3, &mut counts);
@@ -188,6 +188,7 @@ fn the_matcher_agrees_with_sparql() {
                 "SELECT ?name {{ ?m gl:site <urn:gridlore:site:b> ; gl:name ?name . ?twin gl:site <urn:gridlore:site:c> ; gl:name ?name . {} FILTER({holds}) }}",
                 counts.join(" ")
             );
+            let store = federation.store(&federation.sites(), &query);
             let found = federation.find(&format!("site = b and ({text})"));
             assert_eq!(found, federation.select(&store, &query), "seed {seed}: {text}");
             selective += usize::from((1..10).contains(&found.split_whitespace().count()));
