@@ -289,11 +289,17 @@ pub enum Command {
         after_help = "Example:\n  gridlore completions bash > ~/.local/share/bash-completion/completions/gridlore"
     )]
     Completions { shell: clap_complete::Shell },
-    /// Print the manual page, or write one for each command into a folder
+    /// Print a manual page
     #[command(
-        after_help = "Examples:\n  gridlore man | man -l -\n  gridlore man ~/.local/share/man/man1"
+        after_help = "Examples:\n  gridlore man run | man -l -\n  gridlore man --into ~/.local/share/man/man1"
     )]
-    Man { folder: Option<PathBuf> },
+    Man {
+        /// Such as `run`, or `workflow plan`
+        command: Vec<String>,
+        /// Write a page for each command into this folder
+        #[arg(long, value_name = "FOLDER")]
+        into: Option<PathBuf>,
+    },
     /// Plan and run graphs of tasks
     #[command(subcommand)]
     Workflow(Workflow),
@@ -332,7 +338,7 @@ pub enum Token {
     },
     /// List your tokens, or as the admin everyone's
     List,
-    /// End a token, by the id that `list` shows
+    /// End a token, by its name or by the id that `list` shows
     Revoke { id: String },
 }
 

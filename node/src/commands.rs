@@ -8,6 +8,7 @@ pub mod find;
 pub mod jobs;
 pub mod knowledge;
 pub mod ledger;
+pub mod manual;
 pub mod market;
 pub mod peer;
 pub mod sim;

@@ -1,15 +1,16 @@
 //! The `gridlore` command.
 
+mod allocator;
 mod arguments;
 mod commands;
 mod console;
 mod show;
 
 use arguments::{Arguments, Command};
-use clap::{CommandFactory, Parser};
+use clap::Parser;
 use commands::{
-    access, autonomy, demo, files, find, jobs, knowledge, ledger, market, peer, sim, site, sparql,
-    submission, terms, testnet, trace, workflow,
+    access, autonomy, demo, files, find, jobs, knowledge, ledger, manual, market, peer, sim, site,
+    sparql, submission, terms, testnet, trace, workflow,
 };
 use console::{Console, Exit};
 use gridlore_service::{Context, Folder, Result, api::Pause};
@@ -35,17 +36,8 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
         Command::Workflow(verb) => workflow::run(console, folder, verb),
         Command::Web { no_open } => access::web(console, &folder()?, !no_open),
         Command::Token(verb) => access::token(console, &folder()?, verb),
-        Command::Completions { shell } => print(|text| {
-            clap_complete::generate(shell, &mut Arguments::command(), "gridlore", text);
-            Ok(())
-        }),
-        Command::Man { folder: None } => {
-            print(|text| clap_mangen::Man::new(Arguments::command()).render(text))
-        }
-        Command::Man { folder: Some(folder) } => std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(Arguments::command(), &folder))
-            .doing("write the pages")
-            .map(|()| Exit::SUCCESS),
+        Command::Completions { shell } => Ok(manual::completions(shell)),
+        Command::Man { command, into } => manual::run(&command, into.as_deref()),
         Command::Demo => demo::run(console),
         Command::Init { name, options } => site::init(console, &folder()?, name, &options),
         Command::Invite { name, expires } => site::invite(console, &folder()?, name, expires),
@@ -109,11 +101,4 @@ fn run(command: Command, console: &Console, folder: &dyn Fn() -> Result<Folder>)
             gridlore_service::sparql::work().doing("evaluate the query").map(|()| Exit::SUCCESS)
         }
     }
-}
-
-fn print(write: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>) -> Result<Exit> {
-    let mut text = Vec::new();
-    write(&mut text).doing("write the text")?;
-    console::write_out(&text);
-    Ok(Exit::SUCCESS)
 }

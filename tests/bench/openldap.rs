@@ -117,21 +117,46 @@ fn ber(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     [&[tag, 0x82][..], &(content.len() as u16).to_be_bytes(), &content].concat()
 }
 
-/// A SearchRequest of RFC 4511 for the whole subtree, with all attributes.
-fn search(query: &Query, is_ours: bool) -> Vec<u8> {
-    let text = |text: &str| ber(4, &[text.as_bytes()]);
-    let filter = conditions(query, is_ours).into_iter().flat_map(|(name, op, value)| {
-        let tag = match op {
-            ">=" => 0xa5,
-            "<=" => 0xa6,
-            _ => 0xa3,
-        };
-        ber(tag, &[&text(&name), &text(&value)])
-    });
-    let (filter, options) =
-        (Vec::from_iter(filter), [10, 1, 2, 10, 1, 0, 2, 1, 0, 2, 1, 0, 1, 1, 0]);
-    let request = ber(0x63, &[&text("o=glue"), &options, &ber(0xa0, &[&filter]), &ber(0x30, &[])]);
-    ber(0x30, &[&[2, 1, 1], &request])
+/// A search with all attributes, for each of the two directories in its own terms.
+pub struct Search {
+    base: String,
+    is_subtree: bool,
+    /// 0 for no limit.
+    most: u8,
+    conditions: Vec<(String, &'static str, String)>,
+}
+
+/// Searches that do not go by hardware.
+#[derive(Clone, Copy)]
+pub enum Lookup {
+    Id,
+    Name,
+    Site,
+    FirstTen,
+}
+
+impl Search {
+    fn of(conditions: Vec<(String, &'static str, String)>) -> Self {
+        Self { base: "o=glue".into(), is_subtree: true, most: 0, conditions }
+    }
+
+    /// A SearchRequest of RFC 4511.
+    fn encode(&self) -> Vec<u8> {
+        let text = |text: &str| ber(4, &[text.as_bytes()]);
+        let filter = self.conditions.iter().flat_map(|(name, op, value)| {
+            let tag = match *op {
+                ">=" => 0xa5,
+                "<=" => 0xa6,
+                _ => 0xa3,
+            };
+            ber(tag, &[&text(name), &text(value)])
+        });
+        let (filter, scope) = (Vec::from_iter(filter), 2 * u8::from(self.is_subtree));
+        let options = [10, 1, scope, 10, 1, 0, 2, 1, self.most, 2, 1, 0, 1, 1, 0];
+        let request =
+            ber(0x63, &[&text(&self.base), &options, &ber(0xa0, &[&filter]), &ber(0x30, &[])]);
+        ber(0x30, &[&[2, 1, 1], &request])
+    }
 }
 
 impl OpenLdap {
@@ -169,9 +194,35 @@ impl Client {
         }
         Self { port, token, connection: BufReader::with_capacity(1 << 16, stream) }
     }
+    pub fn query(&self, query: &Query) -> Search {
+        Search::of(conditions(query, self.token.is_some()))
+    }
+
+    /// For a machine of the site that has this number and name.
+    pub fn lookup(&self, lookup: Lookup, (number, site): (usize, &str), machine: &str) -> Search {
+        let (id, parent) = match self.token {
+            Some(_) => (
+                format!("{site}/{machine}"),
+                format!(
+                    "GLUE2ServiceID={site}:service,GLUE2GroupID=resource,GLUE2DomainID={site},GLUE2GroupID=grid,o=glue"
+                ),
+            ),
+            None => (machine.into(), format!("GLUE2GroupID=s{number},o=glue")),
+        };
+        let all = Search::of(vec![("objectClass".into(), "=", ENVIRONMENT.into())]);
+        match lookup {
+            Lookup::Id => Search::of(vec![("GLUE2ResourceID".into(), "=", id)]),
+            Lookup::Name => {
+                Search { base: format!("GLUE2ResourceID={id},{parent}"), is_subtree: false, ..all }
+            }
+            Lookup::Site => Search { base: parent, ..all },
+            Lookup::FirstTen => Search { most: 10, ..all },
+        }
+    }
+
     /// The hits, and the milliseconds up to the reply's last byte, on an open connection.
-    pub fn ask(&mut self, query: &Query) -> (usize, f64) {
-        let (request, mut buffer) = (search(query, self.token.is_some()), vec![0; 1 << 16]);
+    pub fn ask(&mut self, search: &Search) -> (usize, f64) {
+        let (request, mut buffer) = (search.encode(), vec![0; 1 << 16]);
         timed(|| {
             self.connection.get_mut().write_all(&request).unwrap();
             let mut next_operation = || {
@@ -192,8 +243,9 @@ impl Client {
     }
 
     /// The hits and the milliseconds of a whole `ldapsearch`.
-    pub fn command_line(&self, query: &Query) -> (usize, f64) {
-        let filter: String = conditions(query, self.token.is_some())
+    pub fn command_line(&self, search: &Search) -> (usize, f64) {
+        let filter: String = search
+            .conditions
             .iter()
             .map(|(name, op, value)| format!("({name}{op}{value})"))
             .collect();
@@ -202,12 +254,18 @@ impl Client {
             "-LLL",
             "-x",
             "-b",
-            "o=glue",
+            &search.base,
+            "-s",
+            if search.is_subtree { "sub" } else { "base" },
+            "-z",
+            &search.most.to_string(),
             "-H",
             &format!("ldap://127.0.0.1:{}", self.port),
         ]);
         command.args(self.token.iter().flat_map(|token| ["-D", "cn=gridlore", "-w", token]));
-        let (found, ms) = timed(|| output(command.arg(format!("(&{filter})"))));
+        // A search that reaches its size limit exits with 4.
+        let (ran, ms) = timed(|| command.arg(format!("(&{filter})")).output().unwrap());
+        let found = String::from_utf8_lossy(&ran.stdout);
         (found.lines().filter(|line| line.starts_with("dn: ")).count(), ms)
     }
 }

@@ -5,7 +5,7 @@ use crate::{
     federation::Federation,
     htcondor::HtCondor,
     measure::{median, row},
-    openldap::OpenLdap,
+    openldap::{Client, Lookup, OpenLdap, Search},
 };
 use fastrand::Rng;
 use gridlore_sim::fleet::{Kind, Machine, Query, fleet};
@@ -58,24 +58,60 @@ pub fn run() {
 pub fn directories() {
     let (fleet, random) = (&fleet(MACHINES, Kind::Distinct, SEED), &mut Rng::with_seed(SEED));
     let (federation, mut theirs) = (Federation::of_fleet(fleet, SITES), OpenLdap::start(fleet));
-    let mut ours = crate::openldap::Client::of(&federation.net.status().unwrap().pop().unwrap());
+    let mut ours = Client::of(&federation.net.status().unwrap().pop().unwrap());
     println!("{MACHINES} machines through LDAP");
+    let mut clients = [&mut ours, &mut theirs.client];
     for (sort, make) in SORTS {
-        let mut round = || {
+        side_by_side(sort, &mut clients, |clients| {
             let query = make(random);
-            [ours.ask(&query), theirs.client.ask(&query)]
-                .map(|answer| checked(fleet, &query, answer))
-        };
-        medians(PROCESSES, &mut round);
-        let [open, other] = medians(QUERIES, round);
-        row(&format!("{sort}, open connection"), against(open, "ms", &[("OpenLDAP", other)]));
-        let [process, other] = medians(PROCESSES, || {
-            let query = make(random);
-            [&ours, &theirs.client]
-                .map(|client| checked(fleet, &query, client.command_line(&query)))
+            (
+                clients.each_ref().map(|client| client.query(&query)),
+                fleet.iter().filter(|one| query.matches(one)).count(),
+            )
         });
-        row(&format!("{sort}, ldapsearch"), against(process, "ms", &[("OpenLDAP", other)]));
     }
+    let lookups = [
+        ("a machine by its ID", Lookup::Id),
+        ("a machine by its DN", Lookup::Name),
+        ("a site's machines", Lookup::Site),
+        ("the first 10 of all", Lookup::FirstTen),
+    ];
+    let owned = Vec::from_iter(crate::federation::shares(fleet, SITES));
+    for (sort, lookup) in lookups {
+        side_by_side(sort, &mut clients, |clients| {
+            let number = random.usize(..SITES);
+            let (site, own) = ((number, federation.net.sites()[number].as_str()), owned[number]);
+            let machine = own[random.usize(..own.len())].name();
+            let hits = match lookup {
+                Lookup::Id | Lookup::Name => 1,
+                Lookup::Site => own.len(),
+                Lookup::FirstTen => 10,
+            };
+            (clients.each_ref().map(|client| client.lookup(lookup, site, &machine)), hits)
+        });
+    }
+}
+
+/// `next` makes a search for each client, and tells how many hits it has.
+fn side_by_side(
+    sort: &str,
+    clients: &mut [&mut Client; 2],
+    mut next: impl FnMut(&[&mut Client; 2]) -> ([Search; 2], usize),
+) {
+    let mut round = |ask: fn(&mut Client, &Search) -> (usize, f64)| {
+        let (searches, hits) = next(clients);
+        [0, 1].map(|side| {
+            let (found, ms) = ask(clients[side], &searches[side]);
+            assert_eq!(found, hits, "{sort}");
+            ms
+        })
+    };
+    medians(PROCESSES, || round(Client::ask));
+    let [open, other] = medians(QUERIES, || round(Client::ask));
+    row(&format!("{sort}, open connection"), against(open, "ms", &[("OpenLDAP", other)]));
+    let [process, other] =
+        medians(PROCESSES, || round(|client, search| client.command_line(search)));
+    row(&format!("{sort}, ldapsearch"), against(process, "ms", &[("OpenLDAP", other)]));
 }
 
 fn compare(fleet: &[Machine], sorts: &[Sort]) {
@@ -91,7 +127,8 @@ fn compare(fleet: &[Machine], sorts: &[Sort]) {
         });
         let mut round = || {
             let query = make(random);
-            [http.ask(&query), ldap.client.ask(&query)].map(|answer| checked(fleet, &query, answer))
+            [http.ask(&query), ldap.client.ask(&ldap.client.query(&query))]
+                .map(|answer| checked(fleet, &query, answer))
         };
         medians(PROCESSES, &mut round);
         let [warm, ldap_warm] = medians(QUERIES, round);
@@ -99,7 +136,7 @@ fn compare(fleet: &[Machine], sorts: &[Sort]) {
             let query = make(random);
             [
                 federation.command_line(asker, &query),
-                ldap.client.command_line(&query),
+                ldap.client.command_line(&ldap.client.query(&query)),
                 condor.ask(&query),
             ]
             .map(|answer| checked(fleet, &query, answer))

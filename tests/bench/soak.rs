@@ -24,6 +24,8 @@ const MINUTES: u64 = 30;
 const MACHINES: usize = 10_000;
 /// What ended jobs leave behind is kept for a month by default, which no soak would outlast.
 const SETTINGS: &str = "files.keep = '2m'";
+/// From the third five minutes to the last: MiB of memory, MiB of disk, and descriptors.
+const MOST_GROWTH: [f64; 3] = [1.5, 0.5, 3.0];
 const WORKFLOW: &str = "[lists]\nn = 3\n\
     [tasks.part]\neach = 'n'\noutputs = 'p/{n}'\ncommand = 'echo {n} > {outputs}'\n\
     [tasks.join]\ninputs = 'p/{n}'\noutputs = 'all'\ncommand = 'cat {inputs} > all'\n";
@@ -65,7 +67,8 @@ impl Soak {
             assert!(!answer.coverage.is_complete() || answer.total == hits as u64, "{query:?}");
             incomplete += usize::from(!answer.coverage.is_complete());
             self.federation.http(&door.name).get("/api/v1/machines?where=gpus%3E4&limit=50");
-            openldap::Client::of(door).ask(&query);
+            let mut directory = openldap::Client::of(door);
+            directory.ask(&directory.query(&query));
             if random.u8(..50) == 0 {
                 self.federation.http(&door.name).get("/metrics");
                 let count = "SELECT (COUNT(*) AS ?n) { ?m gl:gpus 8 }";
@@ -147,21 +150,19 @@ impl Soak {
         [0, 1, 2].map(|figure| mean(&Vec::from_iter(all.iter().map(|site| site[figure]))))
     }
 
-    fn watch(&self) {
-        while self.goes_on() {
+    /// The means of each five minutes.
+    fn watch(&self) -> [[f64; 3]; MINUTES as usize / 5] {
+        std::array::from_fn(|window| {
             let samples = [(); 30].map(|()| (sleep(Duration::from_secs(10)), self.sample()).1);
-            let [memory, disk, open] =
+            let means @ [memory, disk, open] =
                 [0, 1, 2].map(|figure| mean(&samples.map(|all| all[figure])));
             row(
-                &format!(
-                    "a site, in the five minutes up to minute {}",
-                    self.began.elapsed().as_secs() / 60
-                ),
+                &format!("a site, in the five minutes up to minute {}", 5 * (window + 1)),
                 format!("{memory:.1} MiB, {open:.0} descriptors, {disk:.2} MiB on disk"),
             );
-        }
+            means
+        })
     }
-
     fn final_state(&self, Accepted { home, id, .. }: &Accepted) -> String {
         let mut client = self.federation.net.client(home);
         let mut state = || match workflow_id(id) {
@@ -184,12 +185,11 @@ pub fn run() {
     let federation = Federation::sharing(shares(&fleet, SITES), share.path(), SETTINGS);
     let (net, random) = (federation.reopen(), |offset| Rng::with_seed(SEED + offset));
     let soak = Soak { federation, fleet, began: Instant::now() };
-    let ([asked, incomplete], accepted, faults) = scope(|scope| {
+    let (windows, [asked, incomplete], accepted, faults) = scope(|scope| {
         let asked = scope.spawn(|| soak.ask(&mut random(1)));
         let accepted = scope.spawn(|| soak.submit(&mut random(2), share.path()));
         let faults = scope.spawn(|| soak.churn(&mut random(3), net));
-        soak.watch();
-        (asked.join().unwrap(), accepted.join().unwrap(), faults.join().unwrap())
+        (soak.watch(), asked.join().unwrap(), accepted.join().unwrap(), faults.join().unwrap())
     });
     row("peers killed, frozen or cut off", faults.to_string());
     row("queries; answers that said they were incomplete", format!("{asked}; {incomplete}"));
@@ -212,4 +212,9 @@ pub fn run() {
         println!("{status}wrote {:?} of {} lines", written.get(&job.tag), job.lines);
     }
     assert!(unsound.is_empty());
+    let [_, _, warm, .., last] = windows;
+    assert!(
+        (0..3).all(|figure| last[figure] - warm[figure] <= MOST_GROWTH[figure]),
+        "{warm:?} {last:?}"
+    );
 }

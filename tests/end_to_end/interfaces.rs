@@ -204,9 +204,20 @@ fn a_job_runs_through_http_and_neither_schemathesis_nor_promtool_finds_a_fault()
     let metrics = fs::File::open(net.file("metrics", &doors.curl("/metrics", &[]).1)).unwrap();
     Ran::of(Command::new("promtool").args(["check", "metrics"]).stdin(metrics)).ok();
 
+    for (path, body, said) in [
+        ("/api/v1/jobs", r#"{"command": ["true"], "memory": 4}"#, "asks for 4 bytes"),
+        ("/api/v1/jobs", r#"{"command": ["true"], "gpus": "one"}"#, "gpus: "),
+        ("/api/v1/policy", r#"{"allow": ["*"], "drain": ["nothing"]}"#, "give one of"),
+        ("/sparql", "update=CLEAR ALL", "no updates"),
+        ("/sparql", "query=ASK {}&timeout=3601", "at most 1h"),
+    ] {
+        let (status, reply) = doors.curl(path, &["-d", body]);
+        assert!(status == 400 && reply.contains(said), "{reply}");
+    }
+
     // With no machine left, none of the commands that it makes up can run.
     net.site("a").run(&["drain", "m"]).ok();
-    let checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth";
+
     let mut fuzzer = Command::new(Path::new(python.get_program()).with_file_name("schemathesis"));
     fuzzer.current_dir(&net.share).env("NO_PROXY", "*").args([
         "run",
@@ -217,7 +228,10 @@ fn a_job_runs_through_http_and_neither_schemathesis_nor_promtool_finds_a_fault()
     let said = fuzzer
         .args([
             "--checks",
-            checks,
+            "all",
+            // A request that fits the schema may still name no term, site or job.
+            "--exclude-checks",
+            "positive_data_acceptance",
             "--seed",
             "1",
             "-n",
@@ -252,7 +266,10 @@ fn the_page_works_by_keyboard_in_chromium_and_markup_stays_text() {
     site.submit(&[&here[..], &["--cores", "4", "--time", "10m"]].concat(), "true");
     let short = site.submit(
         &[&here[..], &["--time", "45m"]].concat(),
-        &format!("printf '%s\\n' '{MARKUP}'; {}; echo later", net.gate("go")),
+        &format!(
+            "printf '%s\\n' '{MARKUP}'; {}; printf '9%%\\r\\033[1mlater\\033[0m\\r\\n'",
+            net.gate("go")
+        ),
     );
     site.comes_to_be(&short, "running");
     Ran::of(
@@ -268,6 +285,12 @@ fn there_are_completions_and_a_manual_page() {
         said(&["completions", "bash"]).contains("--checkpoint")
             && said(&["man"]).contains(".TH gridlore 1")
     );
+    let page = said(&["man", "run"]);
+    assert!(page.contains(".TH gridlore-run 1") && page.contains(".SH EXAMPLES"), "{page}");
+    Ran::of(Command::new(PROGRAM).args(["man", "rnu"])).fails(2, "`run`");
+    let folder = scratch();
+    said(&["man", "--into", folder.path().to_str().unwrap()]);
+    assert_eq!(fs::read_to_string(folder.path().join("gridlore-run.1")).unwrap().trim(), page);
 }
 
 #[test]
@@ -281,5 +304,85 @@ fn without_tls_nothing_listens_beyond_loopback() {
         );
         crate::federation::found(&site, "a");
         site.run(&["node"]).fails(2, "needs `[tls]`");
+        assert!(site.run(&["doctor"]).out.contains("needs `[tls]`"));
+        let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let settings = format!("[{interface}]\nlisten = '{}'\n", taken.local_addr().unwrap());
+        write(&site.folder.join("site.toml"), &settings);
+        assert!(site.run(&["doctor"]).out.contains(&format!("change `{interface}.listen`")));
     }
+}
+
+#[test]
+fn a_log_breaks_off_when_its_token_is_revoked() {
+    use std::io::{BufRead, BufReader, Read};
+    if !has("curl") {
+        return;
+    }
+    let net = Testnet::up(&[("a/m.csv", "name,cores\nm,4\n")], &[]);
+    let (site, doors) = (net.site("a"), Doors::of(&net, "a"));
+    let id = site.submit(&[], &format!("echo before; {}; echo after", net.gate("go")));
+    let token = site.run(&["token", "create", "reader"]).ok();
+    let url = format!("{}/api/v1/jobs/{id}/logs?follow=true", doors.http);
+    let mut curl = Command::new("curl")
+        .args(["-sN", "--noproxy", "*", "--oauth2-bearer", &token, &url])
+        .stdout(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    let (mut log, mut seen) = (BufReader::new(curl.stdout.take().unwrap()), String::new());
+    log.read_line(&mut seen).unwrap();
+    site.run(&["token", "revoke", "reader"]).ok();
+    write(&net.share.join("go"), "");
+    log.read_to_string(&mut seen).unwrap();
+    assert_eq!((&*seen, curl.wait().unwrap().success()), ("before\n", false));
+}
+
+#[test]
+fn the_directory_looks_up_ids_keeps_groups_whole_and_knows_undefined() {
+    if !has("ldapsearch") {
+        return;
+    }
+    let net = Testnet::up(
+        &[
+            ("a/m.csv", "name,cores,gpus,gpu\nn[0001-5000],4,,\ng,8,2,T4\n"),
+            ("b/m.csv", "name,cores\ng,8\n"),
+        ],
+        &[],
+    );
+    let doors = Doors::of(&net, "b");
+    let group = doors.search(&["(gridloreWhere=name = n4999)"]).ok();
+    assert!(
+        group.starts_with("dn: GLUE2ResourceID=a/n0001,")
+            && group.contains("TotalInstances: 5000\n")
+            && group.contains("gridloreMachines: n[0001-5000]"),
+        "{group}"
+    );
+    for (filter, entries) in [
+        ("(objectClass=GLUE2ExecutionEnvironment)", 3),
+        ("(objectClass=glue2exec*)", 3),
+        ("(GLUE2ResourceID= a/g )", 1),
+        ("(GLUE2ResourceID=A/g)", 0),
+        ("(GLUE2ResourceID~=A/G)", 1),
+        ("(GLUE2ResourceID=a/n0002)", 0),
+        ("(GLUE2ResourceID=a/*)", 2),
+        ("(GLUE2ResourceID=*/g)", 2),
+        ("(GLUE2ResourceManagerForeignKey=a:manager)", 2),
+        ("(GLUE2AcceleratorEnvironmentExecutionEnvironmentForeignKey=a/g)", 1),
+        ("(&(gridloreGPUs=*)(!(gridloreGPUs>=1)))", 2),
+        ("(&(gridloreGPUs=*)(!(GLUE2ResourceID=a/g)))", 2),
+        ("(&(gridloreGPUs=*)(!(GLUE2EntityOtherInfo=x)))", 3),
+        ("(gridloreGPUCapability=75)", 1),
+        ("(!(gridloreGPU>=1))", 0),
+        ("(!(gridloreGPUs>=many))", 0),
+        ("(&(gridloreGPUs=*)(!(gridloreWhere=memory >= 1GB)))", 0),
+    ] {
+        assert_eq!(doors.names(&[filter]).len(), entries, "{filter}");
+    }
+    let own = &doors.names(&["(GLUE2ResourceID=a/g)"])[0];
+    assert_eq!([doors.names(&["-b", own]).len(), doors.names(&["-b", own, "(o=x)"]).len()], [2, 0]);
+    doors.search(&["-b", &own.replace("a/g", "a/h")]).fails(32, "");
+    let all = doors.names(&[]);
+    assert_eq!(
+        [doors.names(&["-E", "pr=1/noprompt"]), doors.names(&["-z", &all.len().to_string()])],
+        [all.clone(), all]
+    );
 }

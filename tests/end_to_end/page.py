@@ -5,6 +5,7 @@ With GRIDLORE_SCREENSHOTS set to a folder, it leaves a picture of every view the
 
 import os
 import pathlib
+import re
 import shutil
 import sys
 
@@ -18,7 +19,7 @@ with sync_playwright() as playwright:
         executable_path=shutil.which("chromium"),
         args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
     )
-    page = browser.new_page(viewport={"width": 1200, "height": 720})
+    page = browser.new_context(viewport={"width": 1200, "height": 720}).new_page()
     faults: list[str] = []
     page.on("pageerror", lambda error: faults.append(str(error)))
     page.on("request", lambda sent: None if origin in sent.url else faults.append(sent.url))
@@ -64,8 +65,15 @@ with sync_playwright() as playwright:
     shows("prices", "Balances")
     visit("Jobs")
     shows("jobs", markup)
+    expect(page).to_have_title("Jobs · gridlore")
     visit("odd-4")
     expect(main.get_by_role("log")).to_have_text(f"{markup}\n")
     pathlib.Path(gate).touch()
-    expect(main.get_by_role("log")).to_contain_text("later")
+    expect(main.get_by_role("log")).to_have_text(f"{markup}\nlater\n")
     shows("job", "succeeded")
+
+    second = page.context.new_page()
+    second.goto(f"{origin}/#jobs/odd-99")
+    expect(second.get_by_role("alert")).to_have_text(re.compile("odd-99"))
+    second.goto(f"{origin}/#search/50%")
+    expect(second.get_by_label("What the machines must have")).to_have_value("50%")

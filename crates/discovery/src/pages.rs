@@ -4,7 +4,7 @@ use gridlore_model::{PartKind, Shape, Term, term::gl};
 use std::collections::BTreeMap;
 
 const MAX_SHAPES: usize = 256;
-const MAX_NAMES: usize = 2048;
+pub const MAX_NAMES: usize = 2048;
 
 /// The class that a shape is filed under: the one that tells most about it.
 fn class_of(shape: &Shape) -> Term {

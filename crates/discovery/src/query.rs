@@ -5,15 +5,20 @@ use crate::{
     cache::Item,
     fetch::{Outcome, Wanted},
     lock,
+    pages::MAX_NAMES,
 };
 use gridlore_model::{
     Expr, Shape, SiteName, codec,
+    hostlist::natural_order,
     shape::{Packed, Shapes, Thing},
-    summary::{Numbers, Probe},
+    summary::{Limits, Numbers, Probe},
     text::some_of,
 };
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 const PAGE_FORMAT: u8 = 1;
 
@@ -34,8 +39,13 @@ impl Page {
         let mut packed: Packed = codec::decode(PAGE_FORMAT, bytes).ok()?;
         share(&mut packed.things);
         let Shapes(shapes) = packed.try_into().ok()?;
-        Some(Self { numbers: shapes.iter().map(Numbers::of).collect(), shapes })
+        Some(Self::of(shapes))
     }
+
+    fn of(shapes: Vec<Shape>) -> Self {
+        Self { numbers: shapes.iter().map(Numbers::of).collect(), shapes }
+    }
+
     /// `None` if a shape stands for no machine.
     pub(crate) fn machines(&self) -> Option<usize> {
         self.shapes.iter().map(|shape| Some(shape.names.len()).filter(|count| *count > 0)).sum()
@@ -93,23 +103,65 @@ pub struct Found {
     /// Every page with a machine for which the filter is true or unknown, and maybe others.
     pub pages: Vec<(SiteName, Arc<Page>)>,
     pub coverage: Coverage,
-    probe: Probe,
+    limits: Limits,
 }
 
 impl Found {
     /// The shapes that their numbers alone do not rule out.
     pub fn candidates(&self) -> impl Iterator<Item = (&SiteName, &Shape)> {
-        let limits = self.probe.limits();
-        self.pages.iter().flat_map(move |(site, page)| {
-            let within = page
-                .numbers
-                .iter()
-                .zip(&page.shapes)
-                .filter(move |(numbers, _)| limits.admit(numbers));
-            within.map(move |(_, shape)| (site, shape))
-        })
+        self.pages
+            .iter()
+            .flat_map(|(site, page)| self.candidates_on(page).map(move |(_, shape)| (site, shape)))
     }
 
+    /// The candidates of one page, with their places on it.
+    pub fn candidates_on<'a>(
+        &self,
+        page: &'a Page,
+    ) -> impl Iterator<Item = (usize, &'a Shape)> + use<'a> {
+        let (limits, all) = (self.limits, page.numbers.iter().zip(page.shapes.iter().enumerate()));
+        all.filter(move |(numbers, _)| limits.admit(numbers)).map(|(_, shape)| shape)
+    }
+
+    /// Makes one shape again of each that was too large for one page.
+    pub fn rejoin(&mut self) {
+        let is_alike = |a: &Shape, b: &Shape| {
+            (a.cores, a.memory, a.disk, &a.parts, &a.thing)
+                == (b.cores, b.memory, b.disk, &b.parts, &b.thing)
+        };
+        let mut large: BTreeMap<SiteName, Vec<Shape>> = BTreeMap::new();
+        for (site, page) in &self.pages {
+            if let [piece] = &page.shapes[..]
+                && piece.names.len() == MAX_NAMES
+            {
+                let wholes = large.entry(site.clone()).or_default();
+                if !wholes.iter().any(|whole| is_alike(whole, piece)) {
+                    wholes.push(piece.renamed(Vec::new()));
+                }
+            }
+        }
+        for (site, page) in &mut self.pages {
+            let Some(wholes) = large.get_mut(site) else { continue };
+            let mut others = page.shapes.iter().collect::<Vec<_>>();
+            for whole in wholes {
+                let pieces = Vec::from_iter(others.extract_if(.., |shape| is_alike(shape, whole)));
+                whole
+                    .names
+                    .extend(pieces.into_iter().flat_map(|piece| piece.names.iter().cloned()));
+            }
+            if others.len() < page.shapes.len() {
+                *page = Page::of(others.into_iter().cloned().collect()).into();
+            }
+        }
+        for (site, mut wholes) in large {
+            for whole in &mut wholes {
+                let first = (0..whole.names.len())
+                    .min_by(|a, b| natural_order(&whole.names[*a], &whole.names[*b]));
+                whole.names.swap(0, first.unwrap_or(0));
+            }
+            self.pages.push((site, Page::of(wholes).into()));
+        }
+    }
     pub fn shapes(&self) -> impl Iterator<Item = (&SiteName, &Shape)> {
         self.pages
             .iter()
@@ -155,7 +207,7 @@ impl<R: Routing> Discovery<R> {
             }
             let mut coverage = Coverage::of(&view);
             coverage.miss("some machines", missed);
-            return Found { view, pages, coverage, probe };
+            return Found { view, pages, coverage, limits: probe.limits() };
         }
     }
 }

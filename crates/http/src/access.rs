@@ -29,6 +29,7 @@ fn token(request: &Request) -> Option<String> {
         headers.typed_get::<Authorization<Basic>>().map(|basic| basic.password().into())
     })
 }
+
 pub async fn authorize(
     State(peer): State<Arc<Peer>>,
     mut request: Request,
@@ -37,11 +38,14 @@ pub async fn authorize(
     let Some((token, (caller, is_read_only))) =
         token(&request).and_then(|token| Some((Arc::from(&*token), peer.authenticate(&token)?)))
     else {
-        let message =
-            "send the header `Authorization: Bearer TOKEN`; `gridlore token create` makes one";
+        let cause = match token(&request) {
+            Some(_) => "this token is not this site's, or has expired or been revoked",
+            None => "send the header `Authorization: Bearer TOKEN`",
+        };
+        let message = format!("{cause}; `gridlore token create` makes one");
         return (
             [(header::WWW_AUTHENTICATE, "Bearer")],
-            Failure(StatusCode::UNAUTHORIZED, message.into()),
+            Failure(StatusCode::UNAUTHORIZED, message),
         )
             .into_response();
     };

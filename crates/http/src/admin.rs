@@ -19,7 +19,7 @@ use gridlore_service::{
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 pub fn routes() -> Router<Arc<Peer>> {
     let load = async |asker: Asker, Path(name): Path<String>, bytes: Bytes| {
@@ -69,35 +69,40 @@ async fn pause(asker: Asker, bytes: Bytes) -> Outcome {
     .await
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Policy {
-    allow: Vec<String>,
-    deny: Vec<String>,
-    ban: Vec<String>,
-    unban: Vec<String>,
-    drain: Vec<String>,
-    undrain: Vec<String>,
+#[derive(Deserialize, PartialEq, Eq, Hash)]
+#[serde(rename_all = "lowercase")]
+enum Change {
+    Allow,
+    Deny,
+    Ban,
+    Unban,
+    Drain,
+    Undrain,
 }
 
+/// A request makes one change, so that it is made whole or not at all.
 async fn policy(asker: Asker, bytes: Bytes) -> Outcome {
-    let Policy { allow, deny, ban, unban, drain, undrain } = body(&bytes)?;
-    let guests = |names: Vec<String>| {
+    let changes = Vec::from_iter(body::<HashMap<Change, Vec<String>>>(&bytes)?);
+    let Ok([(change, names)]) = <[_; 1]>::try_from(changes) else {
+        return Err(
+            Error::bad_input("give one of allow, deny, ban, unban, drain and undrain").into()
+        );
+    };
+    let guests = || {
         names
             .iter()
-            .map(|name| name.parse::<Guests>().map_err(Error::bad_input))
-            .collect::<Result<Vec<_>, _>>()
+            .map(|name| name.parse().map_err(Error::bad_input))
+            .collect::<Result<Vec<Guests>, _>>()
     };
-    let (allow, deny, bans) =
-        (guests(allow)?, guests(deny)?, [(guests(ban)?, true), (guests(unban)?, false)]);
-    asker.call(SetGuests { allow, deny }).await?;
-    for (who, is_on) in bans.into_iter().filter(|(who, _)| !who.is_empty()) {
-        asker.call(SetBanned(who, is_on)).await?;
-    }
-    for (machines, is_on) in
-        [(drain, true), (undrain, false)].into_iter().filter(|(machines, _)| !machines.is_empty())
-    {
-        asker.call(SetDrained(machines, is_on)).await?;
+    match change {
+        Change::Allow => _ = asker.call(SetGuests { allow: guests()?, deny: Vec::new() }).await?,
+        Change::Deny => _ = asker.call(SetGuests { allow: Vec::new(), deny: guests()? }).await?,
+        Change::Ban | Change::Unban => {
+            _ = asker.call(SetBanned(guests()?, change == Change::Ban)).await?
+        }
+        Change::Drain | Change::Undrain => {
+            _ = asker.call(SetDrained(names, change == Change::Drain)).await?
+        }
     }
     ok(&json::info(&asker.call(GetInfo).await?))
 }

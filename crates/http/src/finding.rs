@@ -1,6 +1,6 @@
 //! Machines, terms and sites.
 
-use crate::reply::{Asker, Failure, Outcome, ok};
+use crate::reply::{Asker, Failure, Outcome, ok, time_allowed};
 use axum::{
     Router,
     body::Bytes,
@@ -13,7 +13,7 @@ use gridlore_model::{
     topology::{Link, Place},
 };
 use gridlore_service::{
-    Peer,
+    Error, Peer,
     api::{Find, FindFree, FindGroups, GetAccounts, GetInfo, ListSites, Terms},
     json,
 };
@@ -57,6 +57,7 @@ async fn machines(
 ) -> Outcome {
     let condition = condition.unwrap_or("Machine".into());
     ok(&json::Found(&match free {
+        true if why => Err(Error::bad_input("give `free` or `why`, not both"))?,
         true => {
             asker
                 .call(FindFree {
@@ -71,10 +72,20 @@ async fn machines(
     }))
 }
 
-async fn groups(asker: Asker, request: Bytes) -> Outcome {
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct GroupsQuery {
+    timeout: Option<std::num::NonZeroU32>,
+}
+
+async fn groups(
+    asker: Asker,
+    Query(GroupsQuery { timeout }): Query<GroupsQuery>,
+    request: Bytes,
+) -> Outcome {
     let request = FindGroups {
         request: Source::new("request", request),
-        within: Duration::from_secs(10),
+        within: time_allowed(timeout),
         trace: false,
     };
     ok(&json::Groups(&asker.call(request).await?))

@@ -47,6 +47,7 @@ pub fn routes() -> Router<Arc<Peer>> {
 struct Listing {
     ended: Option<usize>,
 }
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Job {

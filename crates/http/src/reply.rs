@@ -7,7 +7,7 @@ use axum::{
 };
 use gridlore_service::{Caller, Error, ErrorKind, Peer, api::Call};
 use serde::de::DeserializeOwned;
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 pub struct Failure(pub StatusCode, pub String);
 
@@ -48,10 +48,17 @@ pub fn ok(body: &impl serde::Serialize) -> Outcome {
 }
 
 pub fn body<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(bytes)
+    let mut reader = serde_json::Deserializer::from_slice(bytes);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| error.to_string());
+    value
+        .and_then(|value| reader.end().map(|()| value).map_err(|error| error.to_string()))
         .map_err(|error| Error::bad_input(format!("the request's body: {error}")))
 }
 
+/// How long a query may take, from its `timeout` in seconds.
+pub fn time_allowed(timeout: Option<std::num::NonZeroU32>) -> Duration {
+    Duration::from_secs(timeout.map_or(10, |seconds| seconds.get().into()))
+}
 /// The peer, and who is asking.
 #[derive(Clone)]
 pub struct Asker {

@@ -1,6 +1,6 @@
 //! The query operation of the SPARQL 1.1 protocol.
 
-use crate::reply::{Asker, Failure, Outcome};
+use crate::reply::{Asker, Failure, Outcome, time_allowed};
 use axum::{
     body::Bytes,
     extract::RawQuery,
@@ -8,9 +8,9 @@ use axum::{
     response::IntoResponse,
 };
 use gridlore_knowledge::sparql::Form;
-use gridlore_model::text::{inert, printable};
+use gridlore_model::text::{inert, printable, steers};
 use gridlore_service::{Error, api::Sparql, json::harmless};
-use oxigraph::model::{Literal, Term};
+use oxigraph::model::{Literal, NamedNode, Term};
 use oxigraph::{
     io::{RdfFormat, RdfParser, RdfSerializer},
     sparql::results::{
@@ -18,7 +18,6 @@ use oxigraph::{
         SliceQueryResultsParserOutput,
     },
 };
-use std::time::Duration;
 
 const RESULTS: [&str; 6] = [
     "application/sparql-results+json",
@@ -55,14 +54,30 @@ fn negotiate(accept: &str, offers: &[&'static str]) -> Option<&'static str> {
 
 /// XML cannot hold most control characters, and a spreadsheet would take some cells for formulas.
 fn tamed(term: &Term, kind: &str) -> Term {
-    let Term::Literal(literal) = term else { return term.clone() };
+    let literal = match term {
+        Term::Literal(literal) => literal,
+        Term::NamedNode(iri) if iri.as_str().contains(steers) => {
+            let encoded = |c: char| {
+                if steers(c) {
+                    url::form_urlencoded::byte_serialize(c.to_string().as_bytes()).collect()
+                } else {
+                    c.to_string()
+                }
+            };
+            return NamedNode::new_unchecked(iri.as_str().chars().map(encoded).collect::<String>())
+                .into();
+        }
+        _ => return term.clone(),
+    };
     let text = match kind.ends_with("xml") {
         true => literal.value().split('\n').map(printable).collect::<Vec<_>>().join("\n"),
         false => inert(literal.value()),
     };
-    if text == literal.value() { term.clone() } else { Literal::from(text).into() }
+    match literal.language() {
+        Some(language) => Literal::new_language_tagged_literal_unchecked(text, language).into(),
+        None => Literal::new_typed_literal(text, literal.datatype()).into(),
+    }
 }
-
 fn converted(form: Form, body: Vec<u8>, kind: &str) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
     if form == Form::Triples {
         let format = RdfFormat::from_media_type(kind).ok_or("no such format")?;
@@ -140,6 +155,16 @@ pub async fn answer(
     let values = |name: &'static str| {
         fields.iter().filter(move |field| field.0 == name).map(|field| field.1.clone())
     };
+    if values("update").next().is_some() {
+        return Err(Error::bad_input(
+            "there are no updates; a site changes its own with `gridlore load`",
+        )
+        .into());
+    }
+    let timeout = values("timeout").next().map(|seconds| seconds.parse()).transpose();
+    let timeout = timeout.map_err(|_| Error::bad_input("`timeout` is a number of seconds"))?;
+    let local = values("local").next().map_or(Ok(false), |word| word.parse());
+    let local = local.map_err(|_| Error::bad_input("`local` is `true` or `false`"))?;
     let (Ok([query]), None) = (
         <[String; 1]>::try_from(Vec::from_iter(values("query"))),
         values("default-graph-uri")
@@ -148,13 +173,7 @@ pub async fn answer(
     ) else {
         return Err(Error::bad_input("give one `query`, and choose graphs inside it").into());
     };
-    let answer = asker
-        .call(Sparql {
-            query,
-            local: values("local").any(|value| value == "true"),
-            within: Duration::from_secs(10),
-        })
-        .await?;
+    let answer = asker.call(Sparql { query, local, within: time_allowed(timeout) }).await?;
     if let Some(gap) = answer.coverage.gaps.first() {
         return Err(Failure(
             StatusCode::SERVICE_UNAVAILABLE,
@@ -182,4 +201,12 @@ pub async fn answer(
         body,
     )
         .into_response())
+}
+
+#[test]
+fn a_tamed_term_keeps_its_language_and_an_iri_turns_no_text() {
+    let formula = Literal::new_language_tagged_literal_unchecked("=1", "en").into();
+    assert_eq!(tamed(&formula, "text/csv").to_string(), "\"'=1\"@en");
+    let iri = NamedNode::new_unchecked("urn:x:a\u{202e}").into();
+    assert_eq!(tamed(&iri, "text/csv").to_string(), "<urn:x:a%E2%80%AE>");
 }

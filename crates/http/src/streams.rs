@@ -29,7 +29,7 @@ pub struct Options {
     stream: Option<String>,
 }
 
-/// If a part cannot be read, the reply breaks off.
+/// If a part cannot be read or the token ends, the reply breaks off.
 pub async fn logs(
     asker: Asker,
     Path(id): Path<String>,
@@ -45,8 +45,11 @@ pub async fn logs(
     let parts = stream::try_unfold(
         (asker, id, wanted, Some(Cursor::default())),
         move |(asker, id, wanted, cursor)| async move {
-            let Some(cursor) = cursor.filter(|_| asker.is_still_welcome()) else { return Ok(None) };
+            let Some(cursor) = cursor else { return Ok(None) };
             let output = asker.call(ReadOutput { id: id.clone(), cursor, follow }).await?;
+            if !asker.is_still_welcome() {
+                return Err(Error::failed("the token has ended"));
+            }
             let bytes: Vec<u8> = output.streams[wanted.clone()]
                 .iter()
                 .flat_map(|bytes| bytes.iter().copied())

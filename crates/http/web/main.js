@@ -9,12 +9,15 @@ const views = new Map(Object.entries({ search, sites, ontology, calendar, jobs, 
 const main = /** @type {HTMLElement} */ (document.querySelector("main"));
 let leaving = new AbortController();
 
+/** An address that was typed may hold a bare `%`. @param {string} text */
+const decoded = (text) => new URLSearchParams(`text=${text.replace(/[+&]/g, encodeURIComponent)}`).get("text") ?? "";
+
 async function show() {
   if (location.hash.startsWith("#token=")) {
-    sessionStorage.setItem("token", location.hash.slice("#token=".length));
+    localStorage.setItem("token", location.hash.slice("#token=".length));
     history.replaceState(null, "", "#search");
   }
-  const [wanted, subject = ""] = location.hash.slice(1).split("/");
+  const [wanted, subject = ""] = location.hash.slice(1).split(/\/(.*)/);
   const name = views.has(wanted) ? wanted : "search";
   leaving.abort();
   const { signal } = (leaving = new AbortController());
@@ -24,8 +27,9 @@ async function show() {
   main.focus();
   try {
     const site = /** @type {HTMLElement} */ (document.getElementById("site"));
+    document.title = `${document.querySelector("nav [aria-current]")?.textContent} · gridlore`;
     site.textContent ||= `at ${(await get("info", signal)).name}`;
-    await views.get(name)?.(view, decodeURIComponent(subject), signal);
+    await views.get(name)?.(view, decoded(subject), signal);
   } catch (error) {
     view.append(complaint(error));
   }

@@ -20,10 +20,12 @@ export function make(tag, attributes = {}, ...children) {
 
 /** @param {string} path @param {RequestInit} options */
 export async function request(path, options = {}) {
-  const headers = { Authorization: `Bearer ${sessionStorage.getItem("token")}` };
-  const reply = await fetch(`api/v1/${path}`, { ...options, headers });
+  const headers = { Authorization: `Bearer ${localStorage.getItem("token")}` };
+  const reply = await fetch(`api/v1/${path}`, { ...options, headers }).catch((cause) => {
+    throw new Error("The site's peer does not answer. `gridlore doctor` says why.", { cause });
+  });
   if (reply.status === 401) throw new Error("You are not signed in. Run `gridlore web` to open this page.");
-  if (!reply.ok) throw new Error((await reply.json()).error);
+  if (!reply.ok) throw new Error(reply.status === 414 ? "That is too long." : (await reply.json()).error);
   return reply;
 }
 
@@ -34,7 +36,7 @@ export const get = async (path, signal) => (await request(path, { signal })).jso
 export const complaint = (error) => make("p", { class: "error", role: "alert" }, error instanceof Error ? error.message : String(error));
 
 /**
- * Draws a reply now, and again whenever it changes, keeping the keyboard's place.
+ * Draws a reply now, and again whenever it changes, keeping the keyboard's place. Tells whether the first came.
  * @param {Element} parent @param {string} path @param {AbortSignal} signal @param {(reply: Json) => Child[]} draw
  */
 export async function live(parent, path, signal, draw) {
@@ -45,10 +47,10 @@ export async function live(parent, path, signal, draw) {
     try {
       const text = await (await request(path, { signal })).text();
       if (text !== shown) {
-        const stops = () => [...box.querySelectorAll("a, button")];
-        const place = stops().findIndex((stop) => stop === document.activeElement);
+        const key = (/** @type {Element} */ stop) => `${stop.closest("tr")?.firstChild?.textContent} ${stop.outerHTML}`;
+        const place = document.activeElement && box.contains(document.activeElement) && key(document.activeElement);
         box.replaceChildren(make("div", {}, ...draw(JSON.parse(text))));
-        /** @type {HTMLElement | undefined} */ (stops()[place])?.focus();
+        if (place) /** @type {HTMLElement | undefined} */ ([...box.querySelectorAll("a, button")].find((stop) => key(stop) === place))?.focus();
       }
       shown = text;
     } catch (error) {
@@ -58,6 +60,7 @@ export async function live(parent, path, signal, draw) {
     if (!signal.aborted) setTimeout(refresh, 2000 + 10 * (performance.now() - began));
   };
   await refresh();
+  return shown !== "";
 }
 
 /** @param {string} view @param {string} subject @param {Child} label */
@@ -88,7 +91,7 @@ export const pairs = (facts) =>
 export const count = (number) => number?.toLocaleString("en", { maximumFractionDigits: Math.abs(number) < 1 ? 4 : 2 }) ?? "";
 
 /** @param {number | null} bytes */
-export const size = (bytes) => (bytes ? `${count(Math.round((bytes / 2 ** 30) * 10) / 10)} GiB` : "");
+export const size = (bytes) => (!bytes ? "" : bytes < 2 ** 30 ? `${count(Math.round(bytes / 2 ** 20))} MiB` : `${count(Math.round((bytes / 2 ** 30) * 10) / 10)} GiB`);
 
 /** @param {string | number | null} instant */
 export const moment = (instant) => (instant ? new Date(instant).toLocaleString([], { dateStyle: "short", timeStyle: "medium" }) : "");

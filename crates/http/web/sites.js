@@ -5,6 +5,7 @@ import { count, gantt, get, link, live, make, moment, note, state, table } from 
 /** @import { Json, View } from "./parts.js" */
 
 const MAX_DRAWN = 48;
+const STANDINGS = { running: "", backfilled: ": started early, in a gap", reserved: ": its start is promised", next: ": planned, but another job may go first" };
 
 /** Sites lie on a ring, and the networks that join them on a smaller one. @param {Json[]} sites @param {Json[]} links */
 function picture(sites, links) {
@@ -62,7 +63,7 @@ export async function calendar(main, chosen, signal) {
     }));
     return [
       bars.length > 0 && gantt(bars, Date.parse(now)),
-      make("p", { class: "chips" }, ...["running", "backfilled", "reserved", "next"].map(state)),
+      make("p", { class: "chips" }, ...Object.entries(STANDINGS).map(([name, meaning]) => make("span", {}, state(name), make("span", { class: "faint" }, meaning)))),
       note(`A bar lasts until its job's time limit. ${count(queued)} queued.`, (!complete || bars.length < bookings.length) && " Not all bookings are drawn."),
       table(["Machine", "Job", "State", "Cores", "GPUs", "From", "Until"], bookings, (each) => [
         each.machine, each.job && link("jobs", each.job), state(each.state), each.cores, each.gpus, moment(each.start), moment(each.end),

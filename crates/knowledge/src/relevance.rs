@@ -127,12 +127,7 @@ fn walk(pattern: &GraphPattern, context: &[&TriplePattern], needs: &mut Vec<Need
                     .map(|pattern| Need { reads: reads(pattern), ..need(&pattern.subject, &all) }),
             );
         }
-        GraphPattern::Path { subject, path, object } => {
-            let is_open = |end: &TermPattern| {
-                matches!(end, TermPattern::Variable(_) | TermPattern::BlankNode(_))
-            };
-            path_needs(path, is_open(subject) && is_open(object), needs);
-        }
+        GraphPattern::Path { subject, path, object } => path_needs(path, [subject, object], needs),
         GraphPattern::Join { left, right } => {
             // Only plain patterns take a context: an OPTIONAL inside could turn less data into more rows.
             for (side, other) in [(left, right), (right, left)] {
@@ -218,8 +213,18 @@ fn walk(pattern: &GraphPattern, context: &[&TriplePattern], needs: &mut Vec<Need
     }
 }
 
-/// With both ends open, a path of no steps matches every node of every site.
-fn path_needs(path: &PropertyPathExpression, is_open: bool, needs: &mut Vec<Need>) {
+/// A path of no steps matches the node at its end if any triple has that, and with open ends every node.
+fn standstill(ends: [&TermPattern; 2]) -> Need {
+    let site = ends.into_iter().find_map(|end| {
+        let TermPattern::NamedNode(iri) = end else { return None };
+        let term = Term::from_iri(iri.as_str());
+        let owner = term.owner().or(crate::links::site_of(&term));
+        (owner.is_some() || term.is_common()).then_some(owner)
+    });
+    Need { site, ..Need::default() }
+}
+
+fn path_needs(path: &PropertyPathExpression, ends: [&TermPattern; 2], needs: &mut Vec<Need>) {
     use PropertyPathExpression as P;
     match path {
         P::NamedNode(property) => needs.push(Need {
@@ -227,15 +232,13 @@ fn path_needs(path: &PropertyPathExpression, is_open: bool, needs: &mut Vec<Need
             site: None,
             reads: Some((property.to_string(), None)),
         }),
-        P::ZeroOrMore(_) | P::ZeroOrOne(_) if is_open => needs.push(Need::default()),
-        // Whether it matches a named node depends on all the triples of that node.
         P::ZeroOrMore(inner) | P::ZeroOrOne(inner) => {
-            needs.push(Need { site: Some(None), ..Need::default() });
-            path_needs(inner, is_open, needs)
+            needs.push(standstill(ends));
+            path_needs(inner, ends, needs)
         }
-        P::Reverse(inner) | P::OneOrMore(inner) => path_needs(inner, is_open, needs),
+        P::Reverse(inner) | P::OneOrMore(inner) => path_needs(inner, ends, needs),
         P::Sequence(a, b) | P::Alternative(a, b) => {
-            [a, b].into_iter().for_each(|inner| path_needs(inner, is_open, needs))
+            [a, b].into_iter().for_each(|inner| path_needs(inner, ends, needs))
         }
         P::NegatedPropertySet(_) => needs.push(Need::default()),
     }

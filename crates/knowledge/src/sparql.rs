@@ -155,7 +155,32 @@ pub(crate) fn parse(query: &str, sites: &[SiteName]) -> Result<spargebra::Query,
         .try_fold(spargebra::SparqlParser::new(), |parser, (prefix, iri)| {
             parser.with_prefix(prefix, iri)
         })?;
-    Ok(parser.parse_query(query)?)
+    parser
+        .parse_query(query)
+        .map_err(|error| plainer(&error.to_string(), query).map_or(error.into(), Into::into))
+}
+
+/// The parser's complaint, without its list of all that could have come next.
+fn plainer(complaint: &str, query: &str) -> Option<String> {
+    let (place, expected) = complaint.strip_prefix("error at ")?.split_once(": expected ")?;
+    let (line, column) = place.split_once(':')?;
+    let text = query.lines().nth(line.parse::<usize>().ok()?.checked_sub(1)?).unwrap_or_default();
+    let read: String = text.chars().take(column.parse().ok()?).collect();
+    let mut words = read.rsplit(|c: char| c.is_whitespace() || "{}()[],;/|^".contains(c));
+    let prefix = words
+        .find_map(|word| word.split_once(':'))
+        .filter(|_| expected.contains("Prefix not found"));
+    let near: String = read.chars().skip(read.chars().count().saturating_sub(24)).collect();
+    let cause = match prefix {
+        Some((prefix, _)) => {
+            format!("`{prefix}:` is neither a site's name nor declared with PREFIX")
+        }
+        None if expected.len() <= 120 && !expected.contains('[') => {
+            format!("after {near:?} it expected {expected}")
+        }
+        None => format!("it is not SPARQL from about {near:?} on"),
+    };
+    Some(format!("line {line}, column {column}: {cause}"))
 }
 
 pub(crate) fn ontologies(published: &[Published]) -> Ontologies {

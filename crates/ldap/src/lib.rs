@@ -1,6 +1,9 @@
 //! The global knowledge base as a read-only GLUE2 directory. Nothing is stored: each search is a query.
 
+mod attributes;
+mod condition;
 mod filter;
+mod narrowing;
 mod search;
 mod selection;
 mod tree;
@@ -14,7 +17,13 @@ use ldap3_proto::{
         LdapOp, LdapResult, LdapResultCode as Code, LdapSearchRequest, LdapSearchScope,
     },
 };
-use std::{io, sync::Arc};
+use search::Search;
+use selection::Selection;
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::{
     bytes::BytesMut,
@@ -33,8 +42,9 @@ type Refusal = (Code, String);
 struct Pending {
     cookie: Vec<u8>,
     request: LdapSearchRequest,
-    entries: std::vec::IntoIter<tree::Entry>,
-    outcome: Refusal,
+    search: Search,
+    selection: Selection,
+    sent: usize,
 }
 
 struct Session {
@@ -52,6 +62,7 @@ pub async fn serve(peer: Arc<Peer>, door: Door) {
     })
     .await
 }
+
 fn result((code, message): Refusal) -> LdapResult {
     LdapResult { code, matcheddn: String::new(), message, referral: Vec::new() }
 }
@@ -170,24 +181,42 @@ impl Session {
                 "the cookie is not that of this connection's last search".into(),
             ));
         }
-        let (mut entries, gaps) = search::find(&self.peer, &request).await?;
-        let most = usize::try_from(request.sizelimit)
-            .ok()
-            .filter(|most| (1..entries.len()).contains(most));
-        entries.truncate(most.unwrap_or(usize::MAX));
-        let outcome = match (most, gaps.is_empty()) {
-            (Some(_), _) => (Code::SizeLimitExceeded, String::new()),
-            (None, true) => (Code::Success, String::new()),
-            (None, false) => {
-                (Code::Unavailable, format!("the answer is incomplete: {}", gaps.join("; ")))
+        let selection = Selection::of(&request);
+        let search = Search::begin(&self.peer, &request, &selection).await?;
+        Ok(Pending { cookie: id.to_be_bytes().into(), request, search, selection, sent: 0 })
+    }
+
+    /// Sends up to `size` entries, and tells whether there are more.
+    async fn send(
+        &mut self,
+        id: i32,
+        pending: &mut Pending,
+        size: usize,
+    ) -> io::Result<Result<bool, Refusal>> {
+        let Pending { request, search, selection, sent, .. } = pending;
+        let limit = |stated: i32| usize::try_from(stated).ok().filter(|stated| *stated > 0);
+        let deadline = limit(request.timelimit)
+            .map(|seconds| Instant::now() + Duration::from_secs(seconds as u64));
+        for left in (0..=size).rev() {
+            match search.has_next(deadline).await {
+                Ok(true) if limit(request.sizelimit) == Some(*sent) => {
+                    return Ok(Err((Code::SizeLimitExceeded, String::new())));
+                }
+                Ok(true) if left == 0 => return Ok(Ok(size > 0)),
+                Ok(true) => *sent += 1,
+                Ok(false) => break,
+                Err(refusal) => return Ok(Err(refusal)),
             }
-        };
-        Ok(Pending {
-            cookie: id.to_be_bytes().into(),
-            request,
-            entries: entries.into_iter(),
-            outcome,
-        })
+            search.take().inspect(|entry| selection.write(id, entry, &mut self.out));
+            if self.out.len() >= WRITE_BYTES {
+                self.flush().await?;
+            }
+        }
+        let mut outcome = search.completeness();
+        if outcome.is_ok() && *sent == 0 {
+            outcome = search::check_base(&self.peer, request).await;
+        }
+        Ok(outcome.map(|()| false))
     }
 
     async fn search(
@@ -214,29 +243,16 @@ impl Session {
                 _ => {}
             }
         }
-        let (selection, (size, cookie)) = (
-            selection::Selection::of(&request),
-            paging.clone().unwrap_or((usize::MAX, Vec::new())),
-        );
+        let (size, cookie) = paging.clone().unwrap_or((usize::MAX, Vec::new()));
         let mut pending = match self.begin(id, request, &cookie).await {
             Ok(pending) => pending,
             Err(refusal) => return Ok(done(refusal)),
         };
-        for entry in pending.entries.by_ref().take(size) {
-            selection.write(id, &entry, &mut self.out);
-            if self.out.len() >= WRITE_BYTES {
-                self.flush().await?;
-            }
+        let (outcome, mut cookie) = (self.send(id, &mut pending, size).await?, Vec::new());
+        if outcome == Ok(true) {
+            cookie.clone_from(&self.pending.insert(pending).cookie);
         }
-        let has_more = pending.entries.len() > 0 && size > 0;
-        let (outcome, cookie) = if has_more {
-            ((Code::Success, String::new()), pending.cookie.clone())
-        } else {
-            (pending.outcome.clone(), Vec::new())
-        };
-        if has_more {
-            self.pending = Some(pending);
-        }
+        let outcome = outcome.err().unwrap_or((Code::Success, String::new()));
         Ok(LdapMsg {
             ctrl: Vec::from_iter(
                 paging.map(|_| LdapControl::SimplePagedResults { size: 0, cookie }),

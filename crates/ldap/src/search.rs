@@ -1,175 +1,202 @@
-//! Finds the entries of a search, and writes them.
+//! Finds the entries of a search, parents first, and no more of them than are taken.
 
-use crate::selection::Selection;
 use crate::{
     Refusal,
-    filter::Filter,
-    tree::{Entry, Kind, Site},
+    condition::Condition,
+    filter::{Filter, under},
+    narrowing::query,
+    selection::Selection,
+    tree::{Entry, Kind, Site, parts},
 };
-use gridlore_model::{Expr, Matcher, PartKind, Test, Truth};
-use gridlore_service::Peer;
-use ldap3_proto::proto::{LdapResultCode as Code, LdapSearchRequest, LdapSearchScope};
-use std::{collections::BTreeMap, sync::Arc};
+use gridlore_model::{Expr, Matcher, Op, PartKind, SiteName, Test};
+use gridlore_service::{Found, Peer};
+use ldap3_proto::proto::{LdapFilter, LdapResultCode as Code, LdapSearchRequest, LdapSearchScope};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
-/// The parts of a name as RFC 4514 writes it, from the top.
-fn parts(name: &str) -> Option<Vec<(String, String)>> {
-    let (mut all, mut part, mut rest) = (Vec::new(), Vec::new(), name.trim_start().as_bytes());
-    while !name.trim().is_empty() {
-        match rest {
-            [b'\\', high, low, more @ ..] if high.is_ascii_hexdigit() => {
-                part.push(u8::from_str_radix(str::from_utf8(&[*high, *low]).ok()?, 16).ok()?);
-                rest = more;
-            }
-            [] | [b',', ..] => {
-                let text = String::from_utf8(std::mem::take(&mut part)).ok()?;
-                all.push(
-                    text.split_once('=')
-                        .map(|(attribute, value)| (attribute.trim().into(), value.trim().into()))?,
-                );
-                let Some(more) = rest.get(1..) else { break };
-                rest = more;
-            }
-            [b'\\', byte, more @ ..] | [byte, more @ ..] => {
-                part.push(*byte);
-                rest = more;
+/// How long a search works before it lets the peer's other tasks run.
+const TURN: Duration = Duration::from_millis(2);
+
+/// An entry, by its places among the sites, the pages, a page's shapes and a shape's parts.
+struct Hit {
+    kind: Kind,
+    site: Option<usize>,
+    shape: Option<(usize, usize)>,
+    part: Option<usize>,
+}
+
+pub struct Search {
+    /// For each kind of entry.
+    conditions: Vec<Condition>,
+    /// In the order of their names.
+    sites: Vec<Site>,
+    found: Found,
+    pages_read: usize,
+    hits: VecDeque<Hit>,
+    room: String,
+}
+
+impl Search {
+    pub async fn begin(
+        peer: &Peer,
+        request: &LdapSearchRequest,
+        selection: &Selection,
+    ) -> Result<Self, Refusal> {
+        let conditions = conditions(peer, request).await?;
+        let found = peer.shapes(&discovery_query(&conditions)).await;
+        let sites = found.view.sites().map(|record| Site {
+            name: record.site.clone(),
+            is_paused: record.policy.pause.is_some(),
+            max_time: record.policy.limits.time,
+            load: None,
+        });
+        let (sites, hits, room) = (sites.collect(), VecDeque::new(), String::new());
+        let mut this = Self { conditions, sites, found, pages_read: 0, hits, room };
+        this.fetch_loads(peer, selection).await;
+        for kind in Kind::ABOVE_SITES {
+            this.judge(Hit { kind, site: None, shape: None, part: None });
+        }
+        let kinds =
+            Kind::OF_SITES.into_iter().filter(|kind| this.conditions[*kind as usize].may_hold());
+        for kind in Vec::from_iter(kinds) {
+            (0..this.sites.len()).for_each(|site| {
+                this.judge(Hit { kind, site: Some(site), shape: None, part: None })
+            });
+        }
+        Ok(this)
+    }
+
+    /// Asks the sites that may have an entry whose live figures are read or returned.
+    async fn fetch_loads(&mut self, peer: &Peer, selection: &Selection) {
+        let live = [Kind::Service, Kind::Share].map(|kind| (kind, &self.conditions[kind as usize]));
+        let live = Vec::from_iter(live.into_iter().filter(|(kind, condition)| {
+            condition.may_hold() && (condition.reads_live() || selection.reads_live(*kind))
+        }));
+        let needed = self.sites.iter().filter(|site| {
+            live.iter().any(|(kind, condition)| {
+                condition.holds(&Entry::new(*kind, Some(site)), &mut self.room) != Some(false)
+            })
+        });
+        let needed: Vec<SiteName> = needed.map(|site| site.name.clone()).collect();
+        if !needed.is_empty() {
+            let mut loads = peer.loads(needed, &mut self.found.coverage.gaps).await;
+            self.sites.iter_mut().for_each(|site| site.load = loads.remove(&site.name));
+        }
+    }
+
+    fn judge(&mut self, hit: Hit) {
+        let entry = hit.entry(&self.sites, &self.found);
+        if self.conditions[hit.kind as usize].holds(&entry, &mut self.room) == Some(true) {
+            self.hits.push_back(hit);
+        }
+    }
+
+    fn read_page(&mut self) {
+        let (place, (name, page)) = (self.pages_read, &self.found.pages[self.pages_read]);
+        self.pages_read += 1;
+        let Ok(site) = self.sites.binary_search_by(|site| site.name.cmp(name)) else { return };
+        let with_accelerators = self.conditions[Kind::Accelerator as usize].may_hold();
+        for (number, shape) in self.found.candidates_on(page) {
+            let mut judge = |kind: Kind, part| {
+                let entry = Entry { kind, site: Some(&self.sites[site]), shape: Some(shape), part };
+                if self.conditions[kind as usize].holds(&entry, &mut self.room) == Some(true) {
+                    self.hits.push_back(Hit {
+                        kind,
+                        site: Some(site),
+                        shape: Some((place, number)),
+                        part,
+                    });
+                }
+            };
+            judge(Kind::Environment, None);
+            if with_accelerators {
+                let gpus =
+                    (0..shape.parts.len()).filter(|part| shape.parts[*part].kind == PartKind::Gpu);
+                gpus.for_each(|part| judge(Kind::Accelerator, Some(part)));
             }
         }
     }
-    all.reverse();
-    Some(all)
+
+    /// Works until it has an entry to take, or knows that there are no more.
+    pub async fn has_next(&mut self, deadline: Option<Instant>) -> Result<bool, Refusal> {
+        let mut turn = None;
+        while self.hits.is_empty() && self.pages_read < self.found.pages.len() {
+            let now = Instant::now();
+            if deadline.is_some_and(|deadline| now > deadline) {
+                return Err((Code::TimeLimitExceeded, String::new()));
+            } else if now > *turn.get_or_insert(now + TURN) {
+                tokio::task::yield_now().await;
+                turn = None;
+            }
+            self.read_page();
+        }
+        Ok(!self.hits.is_empty())
+    }
+
+    pub fn take(&mut self) -> Option<Entry<'_>> {
+        Some(self.hits.pop_front()?.entry(&self.sites, &self.found))
+    }
+
+    /// Fails if entries may be missing.
+    pub fn completeness(&self) -> Result<(), Refusal> {
+        let gaps = &self.found.coverage.gaps;
+        let refusal =
+            || (Code::Unavailable, format!("the answer is incomplete: {}", gaps.join("; ")));
+        gaps.is_empty().then_some(()).ok_or_else(refusal)
+    }
 }
 
-/// The entries, parents first, and what the answer lacks.
-pub async fn find(
-    peer: &Peer,
-    request: &LdapSearchRequest,
-) -> Result<(Vec<Entry>, Vec<String>), Refusal> {
+impl Hit {
+    fn entry<'a>(&self, sites: &'a [Site], found: &'a Found) -> Entry<'a> {
+        Entry {
+            kind: self.kind,
+            site: self.site.map(|site| &sites[site]),
+            shape: self.shape.map(|(page, shape)| &found.pages[page].1.shapes[shape]),
+            part: self.part,
+        }
+    }
+}
+
+async fn conditions(peer: &Peer, request: &LdapSearchRequest) -> Result<Vec<Condition>, Refusal> {
     let base = parts(&request.base)
-        .ok_or((Code::InvalidDNSyntax, "the base is no distinguished name".into()))?;
-    let filter = Filter::new(request.filter.clone(), peer)
-        .await
-        .map_err(|error| (Code::UnwillingToPerform, error.message))?;
+        .ok_or_else(|| (Code::InvalidDNSyntax, "the base is no distinguished name".into()))?;
+    let filter = Filter::new(&request.filter, peer).await?;
     let depths = match request.scope {
         LdapSearchScope::Base => base.len()..=base.len(),
         LdapSearchScope::OneLevel => base.len() + 1..=base.len() + 1,
         LdapSearchScope::Subtree => base.len().max(1)..=usize::MAX,
         LdapSearchScope::Children => base.len() + 1..=usize::MAX,
     };
-    let query =
-        |kind: Kind| if depths.contains(&kind.depth()) { filter.query(kind) } else { Expr::FALSE };
-    let [environments, accelerators, services, shares] =
-        [Kind::Environment, Kind::Accelerator, Kind::Service, Kind::Share].map(query);
-    let [with_environments, with_accelerators, with_services, with_shares] =
-        [&environments, &accelerators, &services, &shares].map(|query| *query != Expr::FALSE);
-    let accelerators = if with_accelerators {
-        Expr::all([accelerators, Expr::Test(Test::Gpus(gridlore_model::Op::Ge, 1)).apart()])
-    } else {
-        accelerators
+    let condition = |kind: Kind| match depths.contains(&kind.path().len()) {
+        true => Condition::all([under(&base, kind), filter.about(kind)]),
+        false => Condition::FALSE,
     };
-    // The base has to be found too, whatever the filter says.
-    let wanted = if base.len() > Kind::Service.depth() {
-        Expr::TRUE
-    } else {
-        Expr::any([environments, accelerators])
-    };
-    let (wanted, matcher) = Matcher::new(&wanted)
-        .ok()
-        .filter(|_| wanted.within_limits())
-        .map_or((Expr::TRUE, None), |matcher| (wanted.clone(), Some(matcher)));
-    let found = peer.shapes(&wanted).await;
-    let records = || {
-        found
-            .view
-            .sites()
-            .filter(|record| base.get(2).is_none_or(|(_, site)| *site == record.site.as_str()))
-    };
-
-    let needs_load = (with_services || with_shares)
-        && (filter.reads_live() || Selection::of(request).reads_live());
-    let (mut loads, mut gaps) = (BTreeMap::new(), found.coverage.gaps.clone());
-    if needs_load {
-        loads = peer.loads(records().map(|record| record.site.clone()).collect(), &mut gaps).await;
-    }
-    let site = |record: &gridlore_service::SiteRecord| {
-        let (name, policy) = (record.site.clone(), &record.policy);
-        (
-            name.clone(),
-            Arc::new(Site {
-                load: loads.remove(&name),
-                name,
-                is_paused: policy.pause.is_some(),
-                max_time: policy.limits.time,
-            }),
-        )
-    };
-    let (sites, mut hits, mut has_base): (BTreeMap<_, _>, _, _) =
-        (records().map(site).collect(), Vec::new(), base.is_empty());
-    let mut judge = |entry: Entry| {
-        let is_same =
-            |((attribute, value), (wanted, given)): ((&str, String), &(String, String))| {
-                attribute.eq_ignore_ascii_case(wanted)
-                    && (value == *given
-                        || (["o", "GLUE2GroupID"].contains(&attribute)
-                            && value.eq_ignore_ascii_case(given)))
-            };
-        if entry.kind.depth() >= base.len() && entry.path().zip(&base).all(is_same) {
-            has_base = true;
-            if depths.contains(&entry.kind.depth())
-                && filter.holds(&entry, &entry.attributes()) == Some(true)
-            {
-                hits.push(entry);
-            }
-        }
-    };
-    [Kind::Server, Kind::Suffix, Kind::Grid]
-        .into_iter()
-        .for_each(|kind| judge(Entry { kind, site: None, shape: None }));
-    let kinds: Vec<Kind> = [Kind::Domain, Kind::Group, Kind::Service, Kind::Share, Kind::Manager]
-        .into_iter()
-        .filter(|kind| kind.depth() == base.len() || query(*kind) != Expr::FALSE)
-        .collect();
-    for site in sites.values() {
-        kinds
-            .iter()
-            .for_each(|kind| judge(Entry { kind: *kind, site: Some(site.clone()), shape: None }));
-    }
-    gridlore_service::heavy(&found, || {
-        for (name, shape) in found.candidates() {
-            let may_hold = matcher.as_ref().is_none_or(|matcher| {
-                matcher.runs(name, shape).any(|(_, machine)| matcher.truth(machine) == Truth::True)
-            });
-            let Some(site) = may_hold.then(|| sites.get(name)).flatten() else { continue };
-            let entry = |kind, part| Entry {
-                kind,
-                site: Some(site.clone()),
-                shape: Some((shape.clone(), part)),
-            };
-            if with_environments || base.len() == Kind::Environment.depth() {
-                judge(entry(Kind::Environment, 0));
-            }
-            let gpus = (0..shape.parts.len()).filter(|part| {
-                shape.parts[*part].kind == PartKind::Gpu
-                    && (with_accelerators || base.len() == Kind::Accelerator.depth())
-            });
-            gpus.for_each(|part| judge(entry(Kind::Accelerator, part)));
-        }
-    });
-    if has_base || !gaps.is_empty() {
-        Ok((hits, gaps))
-    } else {
-        Err((Code::NoSuchObject, "there is no such entry; the top is o=glue".into()))
-    }
+    Ok(Kind::all().map(condition).collect())
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn names_are_read_with_their_escapes() {
-        let read = super::parts(r"a=x\2Cy\,z\c3\a9 , O=glue").unwrap();
-        assert_eq!(read, [("O".into(), "glue".into()), ("a".into(), "x,y,zé".into())]);
-        assert_eq!(
-            [super::parts("glue"), super::parts("o=glue,"), super::parts(" ")],
-            [None, None, Some(Vec::new())]
-        );
+fn discovery_query(conditions: &[Condition]) -> Expr {
+    let [environments, accelerators] =
+        [Kind::Environment, Kind::Accelerator].map(|kind| query(&conditions[kind as usize]));
+    let accelerators = (accelerators != Expr::FALSE)
+        .then(|| Expr::all([accelerators, Expr::Test(Test::Gpus(Op::Ge, 1)).apart()]));
+    let wanted = Expr::any([environments].into_iter().chain(accelerators));
+    if wanted.within_limits() && Matcher::new(&wanted).is_ok() { wanted } else { Expr::TRUE }
+}
+
+/// Fails unless the base of a search is an entry.
+pub async fn check_base(peer: &Peer, request: &LdapSearchRequest) -> Result<(), Refusal> {
+    let request = LdapSearchRequest {
+        scope: LdapSearchScope::Base,
+        filter: LdapFilter::Present("objectClass".into()),
+        attrs: vec!["1.1".into()],
+        ..request.clone()
+    };
+    let mut search = Search::begin(peer, &request, &Selection::of(&request)).await?;
+    if search.has_next(None).await? {
+        return Ok(());
     }
+    search.completeness()?;
+    Err((Code::NoSuchObject, "there is no such entry; the top is o=glue".into()))
 }

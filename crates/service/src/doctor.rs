@@ -1,7 +1,7 @@
 //! What is wrong with a site's set-up or connections, and how to fix it.
 
 use crate::{
-    Client, ErrorKind, Folder, Peer,
+    Client, Door, ErrorKind, Folder, Peer,
     api::{Examine, Finding, Level},
     routing::{self, PeerRequest},
     settings::Settings,
@@ -28,6 +28,18 @@ fn fine(says: impl ToString) -> Finding {
 
 fn fault(level: Level, says: impl ToString, fix: impl ToString) -> Finding {
     Finding { level, says: says.to_string(), fix: Some(fix.to_string()) }
+}
+
+fn taken_ports(Settings { network, http, ldap, .. }: &Settings) -> impl Iterator<Item = Finding> {
+    let chosen = [("network", network.listen), ("http", http.listen), ("ldap", ldap.listen)];
+    chosen.into_iter().filter_map(|(section, address)| {
+        let (address, fix) = (
+            address?,
+            format!("stop what listens there, or change `{section}.listen` in site.toml"),
+        );
+        let error = std::net::TcpListener::bind(address).err()?;
+        Some(fault(Level::Error, format!("it cannot listen on {address}: {error}"), fix))
+    })
 }
 
 /// Checks the folder, and then asks the peer if there is one.
@@ -59,8 +71,13 @@ pub fn examine(folder: &Folder) -> Vec<Finding> {
             "make it private with `chmod 600`",
         ));
     }
-    findings.extend(Settings::read(folder).err().map(|error| {
-        fault(Level::Error, error, "correct that line; the peer does not start until then")
+    let settings = Settings::read(folder).and_then(|settings| {
+        Door::guard("http", settings.http.listen, settings.tls.as_ref())?;
+        Door::guard("ldap", settings.ldap.listen, settings.tls.as_ref())?;
+        Ok(settings)
+    });
+    findings.extend(settings.as_ref().err().map(|error| {
+        fault(Level::Error, error, "correct that in site.toml; the peer does not start until then")
     }));
     let free = gridlore_files::free_bytes(folder.path());
     if free < LOW_DISK {
@@ -72,11 +89,14 @@ pub fn examine(folder: &Folder) -> Vec<Finding> {
     }
     match Client::new(folder).impatient(Duration::from_secs(30)).call(Examine) {
         Ok(more) => findings.extend(more),
-        Err(error) if error.kind == ErrorKind::PeerDown => findings.push(fault(
-            Level::Error,
-            "its peer is not running, or does not answer",
-            "start it with `gridlore node`",
-        )),
+        Err(error) if error.kind == ErrorKind::PeerDown => {
+            findings.push(fault(
+                Level::Error,
+                "its peer is not running, or does not answer",
+                "start it with `gridlore node`",
+            ));
+            findings.extend(settings.iter().flat_map(taken_ports));
+        }
         Err(error) => findings.push(fault(Level::Error, error, "restart the peer")),
     }
     findings

@@ -50,6 +50,20 @@ fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
 }
 
 impl Door {
+    /// What protects a door at this address.
+    pub(crate) fn guard(
+        scheme: &str,
+        address: Option<SocketAddr>,
+        tls: Option<&Tls>,
+    ) -> Result<Option<TlsAcceptor>> {
+        if tls.is_none() && address.is_some_and(|address| !address.ip().is_loopback()) {
+            return Err(Error::bad_input(format!(
+                "site.toml: `{scheme}.listen` is not on loopback, so it needs `[tls]` with a `certificate` and a `key`"
+            )));
+        }
+        tls.map(acceptor).transpose()
+    }
+
     pub(crate) fn open(
         site: &crate::site::Site,
         scheme: &str,
@@ -57,11 +71,7 @@ impl Door {
         tls: Option<&Tls>,
     ) -> Result<Self> {
         let address = address.unwrap_or((std::net::Ipv4Addr::LOCALHOST, 0).into());
-        if tls.is_none() && !address.ip().is_loopback() {
-            return Err(Error::bad_input(format!(
-                "site.toml: `{scheme}.listen` is not on loopback, so it needs `[tls]` with a `certificate` and a `key`"
-            )));
-        }
+        let tls = Self::guard(scheme, Some(address), tls)?;
         let listener = site.listen(&format!("{scheme} port"), address, std::iter::empty())?;
         let listener = listener
             .set_nonblocking(true)
@@ -74,7 +84,7 @@ impl Door {
             bound.to_string()
         };
         let url = format!("{scheme}{}://{place}", if tls.is_some() { "s" } else { "" });
-        Ok(Self { listener, tls: tls.map(acceptor).transpose()?, url })
+        Ok(Self { listener, tls, url })
     }
 
     /// Has `converse` serve each client.

@@ -61,7 +61,7 @@ impl Peer {
 }
 
 /// Runs work over many shapes without stalling the peer's other tasks.
-pub fn heavy<T>(found: &Found, work: impl FnOnce() -> T) -> T {
+pub(crate) fn heavy<T>(found: &Found, work: impl FnOnce() -> T) -> T {
     let shapes: usize = found.pages.iter().map(|(_, page)| page.shapes.len()).sum();
     if shapes > 50_000 { tokio::task::block_in_place(work) } else { work() }
 }

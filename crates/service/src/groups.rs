@@ -78,7 +78,7 @@ impl Peer {
                 reason = Some(describe(&obstacle, &request, &needs));
             }
             _ => reason = Some(
-                "the search ran out of time, so there may be an answer; --timeout allows it more"
+                "the search ran out of time, so there may be an answer; a longer `timeout` allows more"
                     .into(),
             ),
         }

@@ -37,6 +37,7 @@ impl Peer {
     pub async fn shapes(&self, filter: &Expr) -> Found {
         let mut found = self.discovery.find(filter, &mut Trace::default()).await;
         found.coverage = self.qualified(std::mem::take(&mut found.coverage));
+        found.rejoin();
         found
     }
 

@@ -62,9 +62,8 @@ pub use client::Client;
 pub use door::{Door, IDLE, Stream};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use executor::SUPERVISOR;
-pub use find::heavy;
 pub use folder::Folder;
-pub use gridlore_discovery::SiteRecord;
+pub use gridlore_discovery::Found;
 pub use peer::{Peer, Running};
 
 /// This program, to start more of it.

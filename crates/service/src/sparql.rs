@@ -217,7 +217,7 @@ impl Peer {
         let output = tokio::time::timeout_at(deadline, finished).await;
         let output = output.map_err(|_| {
             stopped(format!(
-                "it ran past its time limit of {}; --timeout sets that",
+                "it ran past its time limit of {}; a longer `timeout` allows more",
                 format_duration(within)
             ))
         })?;

@@ -23,7 +23,7 @@ use gridlore_scheduler::{Candidates, MAX_ACTIVE_JOBS, MAX_SPANNED_SITES, Span, S
 use std::{collections::BTreeMap, sync::Arc};
 
 fn check(
-    Submit { launch, limit, array, retries, begin, wishes, .. }: &Submit,
+    Submit { launch, resources, limit, array, retries, begin, wishes, .. }: &Submit,
 ) -> Result<(), String> {
     let variables = launch.environment.iter().flat_map(|(name, value)| [name, value]);
     let has_nul =
@@ -47,6 +47,11 @@ fn check(
             "only a workflow's jobs take files from other sites".into()
         } else if launch.data.len() > MAX_DATA_SETS {
             format!("a job may read up to {MAX_DATA_SETS} data sets")
+        } else if let Some(bytes) = resources.memory.filter(|bytes| *bytes < 1 << 20) {
+            format!(
+                "a job needs at least 1 MiB of memory, and this one asks for {}",
+                counted(bytes, "byte")
+            )
         } else if limit.is_zero() || *limit > MAX_TIME_LIMIT {
             format!("a time limit is more than 0 and at most {longest}")
         } else if array.is_some_and(|tasks| !(1..=MAX_ARRAY).contains(&tasks)) {

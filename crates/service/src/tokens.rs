@@ -71,15 +71,18 @@ impl Peer {
         caller: &Caller,
         RevokeToken(id): RevokeToken,
     ) -> Result<()> {
-        let found = self
-            .site
-            .database
-            .all(&TOKENS)?
-            .into_iter()
-            .find(|(_, token)| token.id == id && caller.may_see(&token.user));
-        let (key, _) = found.ok_or(Error::bad_input(format!(
-            "there is no token {id:?} of yours; `gridlore token list` lists them"
-        )))?;
+        let mut meant = self.site.database.all(&TOKENS)?;
+        meant.retain(|(_, token)| match token.id == id {
+            true => caller.may_see(&token.user),
+            false => token.name == id && token.user == caller.user && !id.is_empty(),
+        });
+        let [(key, _)] = <[_; 1]>::try_from(meant).map_err(|meant| {
+            let cause =
+                if meant.is_empty() { "there is no token" } else { "there are several tokens" };
+            Error::bad_input(format!(
+                "{cause} {id:?} of yours; `gridlore token list` shows their ids"
+            ))
+        })?;
         self.blocking(move |peer| {
             peer.site.database.commit(Batch::default().set(&TOKENS, key, None))
         })

@@ -17,7 +17,7 @@ pub struct Needs {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub cores: Option<u32>,
     /// Of each machine, such as 16GiB [default: the cores' or GPUs' share of the machine]
-    #[arg(long, value_name = "SIZE", value_parser = some_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory: Option<u64>,
     /// GPUs of each machine, of those that the condition matches
     #[arg(long, default_value_t = 0, value_name = "N", hide_default_value = true)]
@@ -168,12 +168,6 @@ fn tasks(text: &str) -> Result<u32, String> {
 
 pub fn credits(text: &str) -> Result<Credits, String> {
     Credits::new(text.trim().parse().unwrap_or(f64::NAN))
-}
-
-fn some_memory(text: &str) -> Result<u64, String> {
-    Some(parse_size(text).map_err(|error| error.to_string())?)
-        .filter(|bytes| *bytes > 0)
-        .ok_or("a job needs some memory".into())
 }
 
 fn variable(text: &str) -> Result<(String, String), String> {

@@ -54,7 +54,13 @@ pub fn run(console: &Console, options: SimMarket) -> Result<Exit> {
         done.into_inner().map_err(|_| Error::failed("the simulation has failed"))?;
     runs.sort_by_key(|(offset, _)| *offset);
     let comparison = Comparison::new(runs.into_iter().map(|(_, figures)| figures).collect(), days);
-    file.map(|mut file| file.write_all(html(&comparison).as_bytes()))
+    let work =
+        if logs.is_some() { "the logs' work".into() } else { counted(sites, "synthetic site") };
+    let setting = format!(
+        "Means over {}, for {days} days of {work} at a load of {load}.",
+        counted(seeds, "seed")
+    );
+    file.map(|mut file| file.write_all(html(&comparison, &setting).as_bytes()))
         .transpose()
         .doing("write the report")?;
     let by_broker = |all: &[Figures; 3]| {
@@ -67,9 +73,6 @@ pub fn run(console: &Console, options: SimMarket) -> Result<Exit> {
         )
     };
     let json = || json!({ "seeds": seeds, "days": days, "load": load, "brokers": by_broker(&comparison.means), "runs": comparison.runs.iter().map(by_broker).collect::<Value>() });
-    console.result(json, || {
-        Table::of(comparison.table()).render()
-            + &format!("Means over {}, at a load of {load}.", counted(seeds, "seed"))
-    });
+    console.result(json, || Table::of(comparison.table()).render() + &setting);
     Ok(Exit::SUCCESS)
 }

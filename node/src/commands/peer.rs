@@ -33,6 +33,7 @@ pub fn node(console: &Console, folder: &Folder) -> Result<Exit> {
         .init();
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).clamp(2, MAX_THREADS);
+    crate::allocator::restrain(threads);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
         .enable_all()

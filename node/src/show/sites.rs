@@ -56,7 +56,7 @@ pub fn table(sites: &[SiteState]) -> String {
             .offer
             .map(|(machines, _)| machines)
             .filter(|all| *all > load.map_or(0, |load| load.machines[1]));
-        let takes = site.offer.filter(|_| load.is_some()).map_or("", |(_, admits)| {
+        let takes = site.takes_callers_jobs().filter(|_| load.is_some()).map_or("", |admits| {
             if !admits {
                 "no"
             } else if load.is_some_and(|load| load.pause.is_some()) {
@@ -82,5 +82,5 @@ pub fn table(sites: &[SiteState]) -> String {
         );
     }
     table.render()
-        + "Machines, cores and GPUs are those in use, of all that run jobs. A job may be queued at several sites."
+        + "Machines, cores and GPUs are those in use, by jobs or outside gridlore, of all that run jobs. A job may be queued at several sites."
 }

@@ -40,6 +40,7 @@ fn a_request_past_a_limit_is_refused_over_http_and_ldap() {
     doors.search(&[&format!("{}(o=x){}", "(!".repeat(65), ")".repeat(65))]).fails(2, "64 deep");
     let names = many(1025, |n| format!("a{n} "));
     doors.search(&Vec::from_iter(names.split_whitespace())).fails(11, "1024 attributes");
+    doors.search(&[&format!("(|{})", "(o=x)".repeat(1025))]).fails(11, "1024 conditions");
 }
 
 #[test]

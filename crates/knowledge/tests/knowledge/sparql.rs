@@ -87,6 +87,12 @@ fn inferred_triples_are_there_and_only_relevant_sites_are_read() {
             "b",
         ),
         ("SELECT ?c { a:a1 gl:cores ?c }", "", ""),
+        ("SELECT ?x { <urn:gridlore:site:b> gl:succeeds* ?x }", "urn:gridlore:site:b", "b"),
+        (
+            "SELECT ?x { <http://example.org/node> gl:succeeds? ?x }",
+            "http://example.org/node",
+            "a b evil",
+        ),
         (
             "SELECT ?n ?c { ?m a a:Eight ; gl:name ?n ; a:cpus ?c ; gl:cpu [ a gl:zen3 ] }",
             "b1,8",
@@ -141,4 +147,18 @@ fn depth_is_counted_outside_strings_and_comments() {
             .contains("nested")
     );
     assert_eq!(check_size(&format!("ASK {{ ?s ?p \"{0}\" }} # {0}", "(".repeat(100))), Ok(()));
+}
+
+#[test]
+fn a_syntax_error_names_its_place_and_cause() {
+    for (query, said) in [
+        ("SELECT ?m {\n ?m lyno:cores 4 }", "`lyno:` is neither"),
+        ("SELECT ?m { ?m a lyno:Big . }", "`lyno:` is neither"),
+        ("SELECT ?m {\n ?m gl:cores 4 4 }", "line 2"),
+        ("SELECT ?m { ?m gl:cores", "line 1"),
+        ("", "line 1"),
+    ] {
+        let error = relevant_sites(query, &[], &[]).unwrap_err().to_string();
+        assert!(error.contains(said) && error.len() < 200, "{error}");
+    }
 }

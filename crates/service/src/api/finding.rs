@@ -57,6 +57,12 @@ pub struct SiteState {
 }
 
 impl SiteState {
+    /// `None` if it is absent.
+    pub fn takes_callers_jobs(&self) -> Option<bool> {
+        let runs_any = self.load.as_ref().is_none_or(|load| load.machines[1] > 0);
+        self.offer.map(|(_, admits)| admits && runs_any)
+    }
+
     pub fn state(&self) -> &'static str {
         match (&self.offer, &self.load) {
             (_, Some(_)) => "up",

@@ -63,7 +63,7 @@ pub fn sites(Sites { coverage, sites }: &Sites) -> Value {
             "name": site.name,
             "state": site.state(),
             "described": site.offer.map(|(machines, _)| machines),
-            "takes_your_jobs": site.offer.map(|(_, admits)| admits),
+            "takes_your_jobs": site.takes_callers_jobs(),
             "policy": site.load.as_ref().map(|load| load.policy_name()),
             "machines": figure(|load| load.machines[1]),
             "machines_used": figure(|load| load.machines[0]),

@@ -163,7 +163,7 @@ impl Comparison {
     }
 }
 
-pub fn html(comparison: &Comparison) -> String {
+pub fn html(comparison: &Comparison, setting: &str) -> String {
     let titles = [
         "Cores in use, of those on offer (%)",
         "Jobs on time so far (%)",
@@ -179,8 +179,9 @@ pub fn html(comparison: &Comparison) -> String {
     let plots: Vec<String> =
         titles.iter().enumerate().map(|(curve, title)| plot(title, &days, &lines(curve))).collect();
     let note = format!(
-        "Means over {} seeds. Every broker had the same sites, work, deadlines, budgets and mean price.",
-        comparison.runs.len()
+        "{setting} Every broker had the same sites, work, deadlines, budgets and mean price. \
+        Useful is the use by tasks that finished on time. Utility is the budget of those tasks, less all spending, as a share of all budgets. \
+        Each figure is the mean of the seeds' own, so the columns need not multiply out."
     );
     page::page(
         "A market under three brokers",
