@@ -144,7 +144,8 @@ with sync_playwright() as playwright:
     row("a job, to its end", lambda: cli("run", "--", "true"), job_by_http)
     row("a workflow of 20 tasks, to its end", lambda: cli("workflow", "run", "w.toml"))
     for _ in range(500):
-        api("jobs", {"command": ["sleep", "999"], "where": f"site = {SITE} and gpus = 8", "gpus": 8})
+        where = f"site = {SITE} and gpus = 8"
+        api("jobs", {"command": ["sleep", "999"], "where": where, "gpus": 8})
     row("500 jobs", lambda: cli("jobs"), lambda: api("jobs"), lambda: page("jobs"))
     row(
         "their calendar",

@@ -12,7 +12,7 @@ use gridlore_model::{
     hostlist::natural_order,
     shape::{Packed, Shapes, Thing},
     summary::{Limits, Numbers, Probe},
-    text::some_of,
+    text::{some_of, stable_hash},
 };
 use serde::{Deserialize, Serialize};
 use std::{
@@ -27,6 +27,12 @@ pub struct Page {
     pub shapes: Vec<Shape>,
     /// For each shape. A scan of these is far quicker than one that follows the shapes' pointers.
     numbers: Vec<Numbers>,
+    /// For each shape, a short hash of its first name.
+    leads: Vec<u16>,
+}
+
+fn lead(name: &str) -> u16 {
+    (stable_hash(name.trim_ascii().bytes()) >> 48) as u16
 }
 
 impl Page {
@@ -43,7 +49,16 @@ impl Page {
     }
 
     fn of(shapes: Vec<Shape>) -> Self {
-        Self { numbers: shapes.iter().map(Numbers::of).collect(), shapes }
+        let leads =
+            shapes.iter().map(|shape| shape.names.first().map_or(0, |name| lead(name))).collect();
+        Self { numbers: shapes.iter().map(Numbers::of).collect(), leads, shapes }
+    }
+
+    /// The shapes whose first name may be this one, with their places.
+    pub fn led_by(&self, name: &str) -> impl Iterator<Item = (usize, &Shape)> + use<'_> {
+        let wanted = lead(name);
+        let places = self.leads.iter().enumerate().filter(move |(_, lead)| **lead == wanted);
+        places.map(|(place, _)| (place, &self.shapes[place]))
     }
 
     /// `None` if a shape stands for no machine.
@@ -54,7 +69,7 @@ impl Page {
     /// About how much memory it takes.
     pub(crate) fn size(&self) -> usize {
         let size = |shape: &Shape| {
-            size_of::<(Shape, Numbers)>()
+            size_of::<(Shape, Numbers, u16)>()
                 + size_of_val(&shape.parts[..])
                 + size_of_val(&shape.names[..])
                 + 32

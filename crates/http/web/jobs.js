@@ -39,7 +39,7 @@ export async function jobs(main, id, signal) {
   if (!id) {
     return void await live(main, "jobs", signal, (reply) => [
       table(["Job", "State", "Site", "Command", "Size", "Submitted", "Cost", "Note"], reply.jobs.reverse(), (job) => [
-        link("jobs", job.id), state(job.state), job.site, make("code", {}, command(job).slice(0, 120)), resources(job), moment(job.submitted),
+        link("jobs", job.id), state(job.state), job.site, make("code", {}, command(job).replace(/^(.{120}).+/s, "$1…")), resources(job), moment(job.submitted),
         job.cost > 0 && count(job.cost), job.reason ?? (job.tasks && counts(job.tasks)),
       ], "There are none. `gridlore submit` queues one."),
     ]);

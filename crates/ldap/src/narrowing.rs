@@ -3,7 +3,7 @@
 use crate::{
     attributes::{Attribute, Figure, MEGABYTE, NETWORKS, Source},
     condition::{Check, Condition},
-    tree::site_of,
+    tree::{Kind, site_of},
 };
 use gridlore_model::{Expr, Op, PartKind, Term, Test, Value, term::gl};
 
@@ -17,6 +17,17 @@ pub fn query(condition: &Condition) -> Expr {
         // An environment needs all of its machines, whatever they are called.
         Condition::Where(query) if !query.1.reads_name() => query.0.clone().apart(),
         _ => Expr::TRUE,
+    }
+}
+
+/// The machine that the environment of every entry which meets the condition is named after.
+pub fn first_machine(condition: &Condition) -> Option<&str> {
+    match condition {
+        Condition::All(items) => items.iter().find_map(first_machine),
+        Condition::Test(Attribute(_, Source::Id(Kind::Environment)), Check::Exact(Op::Eq, id)) => {
+            Some(id.split_once('/')?.1)
+        }
+        _ => None,
     }
 }
 

@@ -4,11 +4,11 @@ use crate::{
     Refusal,
     condition::Condition,
     filter::{Filter, under},
-    narrowing::query,
+    narrowing::{first_machine, query},
     selection::Selection,
     tree::{Entry, Kind, Site, parts},
 };
-use gridlore_model::{Expr, Matcher, Op, PartKind, SiteName, Test};
+use gridlore_model::{Expr, Matcher, Op, PartKind, Shape, SiteName, Test};
 use gridlore_service::{Found, Peer};
 use ldap3_proto::proto::{LdapFilter, LdapResultCode as Code, LdapSearchRequest, LdapSearchScope};
 use std::{
@@ -97,11 +97,17 @@ impl Search {
         let (place, (name, page)) = (self.pages_read, &self.found.pages[self.pages_read]);
         self.pages_read += 1;
         let Ok(site) = self.sites.binary_search_by(|site| site.name.cmp(name)) else { return };
-        let with_accelerators = self.conditions[Kind::Accelerator as usize].may_hold();
-        for (number, shape) in self.found.candidates_on(page) {
-            let mut judge = |kind: Kind, part| {
+        let [environment, accelerator] =
+            [Kind::Environment, Kind::Accelerator].map(|kind| &self.conditions[kind as usize]);
+        let mut judge = |(number, shape): (usize, &Shape)| {
+            let gpus = (0..shape.parts.len())
+                .take_while(|_| accelerator.may_hold())
+                .filter(|part| shape.parts[*part].kind == PartKind::Gpu);
+            for part in [None].into_iter().chain(gpus.map(Some)) {
+                let (kind, condition) = part
+                    .map_or((Kind::Environment, environment), |_| (Kind::Accelerator, accelerator));
                 let entry = Entry { kind, site: Some(&self.sites[site]), shape: Some(shape), part };
-                if self.conditions[kind as usize].holds(&entry, &mut self.room) == Some(true) {
+                if condition.holds(&entry, &mut self.room) == Some(true) {
                     self.hits.push_back(Hit {
                         kind,
                         site: Some(site),
@@ -109,16 +115,15 @@ impl Search {
                         part,
                     });
                 }
-            };
-            judge(Kind::Environment, None);
-            if with_accelerators {
-                let gpus =
-                    (0..shape.parts.len()).filter(|part| shape.parts[*part].kind == PartKind::Gpu);
-                gpus.for_each(|part| judge(Kind::Accelerator, Some(part)));
             }
+        };
+        let mut named =
+            [environment, accelerator].into_iter().filter(|it| it.may_hold()).map(first_machine);
+        match named.next().flatten().filter(|name| named.all(|other| other == Some(name))) {
+            Some(name) => page.led_by(name).for_each(&mut judge),
+            None => self.found.candidates_on(page).for_each(&mut judge),
         }
     }
-
     /// Works until it has an entry to take, or knows that there are no more.
     pub async fn has_next(&mut self, deadline: Option<Instant>) -> Result<bool, Refusal> {
         let mut turn = None;
