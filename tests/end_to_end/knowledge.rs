@@ -168,7 +168,7 @@ fn queries_that_would_abort_or_stall_the_store_are_refused_and_the_peer_goes_on(
         &format!("SELECT (STRLEN(?v40) AS ?n) {{ BIND('ab' AS ?v0) {doubling} }}"),
     ])
     .fails(2, "memory limit of 256MiB");
-    a.run(&["sparql", "SELECT ?x WHERE { ?x "]).fails(2, "1:");
+    a.run(&["sparql", "SELECT ?x WHERE { ?x "]).fails(2, "line 1, column 22");
     a.run(&["sparql", "SELECT * { SERVICE <http://127.0.0.1:9/> { ?s ?p ?o } }"])
         .fails(2, "refused");
 

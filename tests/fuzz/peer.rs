@@ -117,7 +117,7 @@ fn interfaces() {
             .and_then(|()| stream.read_to_end(&mut answer));
         answer.escape_ascii().to_string().contains("objectClass")
     });
-    let job = r#"{"command": ["true"], "gpus": 1, "memory": 9, "time_limit": 60, "deadline": 99, "budget": 2.5, "array": 2, "files": {"a/b": "c"}, "dry_run": true}"#;
+    let job = r#"{"command": ["true"], "gpus": 1, "memory": 9000000, "time_limit": 60, "deadline": 99, "budget": 2.5, "array": 2, "files": {"a/b": "c"}, "dry_run": true}"#;
     fuzz(1000, &[job], |body| {
         let (mut stream, mut answer) = (connect(&site.http), String::new());
         let head = format!(

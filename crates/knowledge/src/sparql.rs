@@ -178,7 +178,7 @@ fn plainer(complaint: &str, query: &str) -> Option<String> {
         None if expected.len() <= 120 && !expected.contains('[') => {
             format!("after {near:?} it expected {expected}")
         }
-        None => format!("it is not SPARQL from about {near:?} on"),
+        None => format!("it stops being SPARQL at the end of {near:?}"),
     };
     Some(format!("line {line}, column {column}: {cause}"))
 }

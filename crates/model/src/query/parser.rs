@@ -239,6 +239,6 @@ mod tests {
     fn deep_nesting_is_refused() {
         assert!(parse(&"(".repeat(20_000)).unwrap_err().message.contains("nested"));
         assert!(parse(&"not ".repeat(10_000)).unwrap_err().message.contains("nested"));
-        assert!(parse(&"a".repeat(70_000)).unwrap_err().message.contains("bytes"));
+        assert!(parse(&"a".repeat(70_000)).unwrap_err().message.contains("64 KiB"));
     }
 }
