@@ -12,7 +12,7 @@ mod store;
 mod unpack;
 
 pub use manifest::{Entry, Kind, Manifest, is_within, merge, relative};
-pub use pack::{Ignored, Origin, cut, pack, seal, size};
+pub use pack::{Ignored, Origin, pack, seal, size, text_file};
 pub use snapshot::{Copied, Survey};
 pub use store::{RESERVE_BYTES, Store, free_bytes, is_full};
 pub use unpack::unpack;

@@ -215,6 +215,12 @@ pub fn pack(
     Ok((seal(entries.into_values().collect(), sink)?, notes))
 }
 
+/// A file that holds this text, and may be run.
+pub fn text_file(path: String, text: &str, sink: Sink) -> io::Result<Entry> {
+    let chunks = cut(text.as_bytes(), &mut Vec::new(), sink)?;
+    Ok(Entry { path, mode: 0o755, kind: Kind::File(chunks), modified: None })
+}
+
 /// Gives `sink` the chunks of the manifest.
 pub fn seal(entries: Vec<Entry>, sink: Sink) -> io::Result<Tree> {
     let manifest = Manifest { entries };

@@ -35,10 +35,11 @@ pub async fn authorize(
     mut request: Request,
     next: Next,
 ) -> Response {
+    let given = token(&request);
     let Some((token, (caller, is_read_only))) =
-        token(&request).and_then(|token| Some((Arc::from(&*token), peer.authenticate(&token)?)))
+        given.as_deref().and_then(|token| Some((Arc::from(token), peer.authenticate(token)?)))
     else {
-        let cause = match token(&request) {
+        let cause = match given {
             Some(_) => "this token is not this site's, or has expired or been revoked",
             None => "send the header `Authorization: Bearer TOKEN`",
         };

@@ -19,7 +19,7 @@ use gridlore_service::{
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 pub fn routes() -> Router<Arc<Peer>> {
     let load = async |asker: Asker, Path(name): Path<String>, bytes: Bytes| {
@@ -60,11 +60,7 @@ async fn pause(asker: Asker, bytes: Bytes) -> Outcome {
     let Pausing { now, seconds } = body(&bytes)?;
     after(
         &asker,
-        Pause::Begin {
-            lasting: seconds.map(|seconds| Duration::from_secs(seconds.into())),
-            is_now: now,
-            grace: None,
-        },
+        Pause::Begin { lasting: seconds.map(crate::jobs::seconds), is_now: now, grace: None },
     )
     .await
 }

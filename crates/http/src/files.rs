@@ -32,9 +32,7 @@ pub async fn deposit(
         Ok(())
     };
     for (path, text) in files {
-        let chunks = gridlore_files::cut(text.as_bytes(), &mut Vec::new(), &mut keep)
-            .map_err(Error::failed)?;
-        entries.push(Entry { path, mode: 0o755, kind: Kind::File(chunks), modified: None });
+        entries.push(gridlore_files::text_file(path, &text, &mut keep).map_err(Error::failed)?);
     }
     let tree = (!entries.is_empty())
         .then(|| gridlore_files::seal(entries, &mut keep))

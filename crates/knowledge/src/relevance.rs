@@ -213,12 +213,17 @@ fn walk(pattern: &GraphPattern, context: &[&TriplePattern], needs: &mut Vec<Need
     }
 }
 
+/// The only site that may say anything of this node: its own term, or the site itself.
+fn speaker_of(node: &Term) -> Option<SiteName> {
+    node.owner().or(crate::links::site_of(node))
+}
+
 /// A path of no steps matches the node at its end if any triple has that, and with open ends every node.
 fn standstill(ends: [&TermPattern; 2]) -> Need {
     let site = ends.into_iter().find_map(|end| {
         let TermPattern::NamedNode(iri) = end else { return None };
         let term = Term::from_iri(iri.as_str());
-        let owner = term.owner().or(crate::links::site_of(&term));
+        let owner = speaker_of(&term);
         (owner.is_some() || term.is_common()).then_some(owner)
     });
     Need { site, ..Need::default() }
@@ -270,7 +275,7 @@ fn need(subject: &TermPattern, patterns: &[&TriplePattern]) -> Need {
     while let Some(&node) = local.get(next) {
         next += 1;
         if let Some(named) = term(node) {
-            need.site = Some(named.owner().or(crate::links::site_of(&named)));
+            need.site = Some(speaker_of(&named));
         }
         for pattern in patterns {
             let property = predicate(pattern);

@@ -87,8 +87,7 @@ impl Search {
     }
 
     fn judge(&mut self, hit: Hit) {
-        let entry = hit.entry(&self.sites, &self.found);
-        if self.conditions[hit.kind as usize].holds(&entry, &mut self.room) == Some(true) {
+        if hit.meets(&self.conditions, &self.sites, &self.found, &mut self.room) {
             self.hits.push_back(hit);
         }
     }
@@ -104,16 +103,10 @@ impl Search {
                 .take_while(|_| accelerator.may_hold())
                 .filter(|part| shape.parts[*part].kind == PartKind::Gpu);
             for part in [None].into_iter().chain(gpus.map(Some)) {
-                let (kind, condition) = part
-                    .map_or((Kind::Environment, environment), |_| (Kind::Accelerator, accelerator));
-                let entry = Entry { kind, site: Some(&self.sites[site]), shape: Some(shape), part };
-                if condition.holds(&entry, &mut self.room) == Some(true) {
-                    self.hits.push_back(Hit {
-                        kind,
-                        site: Some(site),
-                        shape: Some((place, number)),
-                        part,
-                    });
+                let kind = part.map_or(Kind::Environment, |_| Kind::Accelerator);
+                let hit = Hit { kind, site: Some(site), shape: Some((place, number)), part };
+                if hit.meets(&self.conditions, &self.sites, &self.found, &mut self.room) {
+                    self.hits.push_back(hit);
                 }
             }
         };
@@ -154,6 +147,16 @@ impl Search {
 }
 
 impl Hit {
+    fn meets(
+        &self,
+        conditions: &[Condition],
+        sites: &[Site],
+        found: &Found,
+        room: &mut String,
+    ) -> bool {
+        conditions[self.kind as usize].holds(&self.entry(sites, found), room) == Some(true)
+    }
+
     fn entry<'a>(&self, sites: &'a [Site], found: &'a Found) -> Entry<'a> {
         Entry {
             kind: self.kind,

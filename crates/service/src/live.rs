@@ -241,15 +241,15 @@ impl Peer {
         let is_client =
             |site| roster.get(site).is_some_and(|member| member.contact.value.is_client);
         let servers: Vec<_> = view.sites().filter(|record| !is_client(&record.site)).collect();
-        let questions = servers.iter().map(|record| (record.site.clone(), Question::Load));
-        let replies = self.ask_owners(questions.collect(), DEADLINE).await;
-        let live = servers.iter().zip(replies).map(|(record, (name, reply))| {
+        let mut coverage = self.qualified(Coverage::of(&view));
+        let names = servers.iter().map(|record| record.site.clone()).collect();
+        let mut loads = self.loads(names, &mut coverage.gaps).await;
+        let live = servers.iter().map(|record| {
             let machines = record.pages.iter().map(|page| u64::from(page.blob.machines)).sum();
-            let load = if let Some(Reply::Load(load)) = reply { Some(load) } else { None };
             SiteState {
-                offer: Some((machines, record.policy.admits(&name, &user))),
-                name,
-                load,
+                offer: Some((machines, record.policy.admits(&record.site, &user))),
+                name: record.site.clone(),
+                load: loads.remove(&record.site),
                 prices: record.policy.prices.clone(),
             }
         });
@@ -259,11 +259,8 @@ impl Peer {
             load: None,
             prices: Default::default(),
         });
-        let (mut sites, mut coverage) =
-            (live.chain(absent).collect::<Vec<_>>(), self.qualified(Coverage::of(&view)));
+        let mut sites: Vec<_> = live.chain(absent).collect();
         sites.sort_by(|a, b| a.name.cmp(&b.name));
-        let silent = sites.iter().filter(|site| site.offer.is_some() && site.load.is_none());
-        coverage.gaps.extend(unanswered(&silent.map(|site| site.name.clone()).collect::<Vec<_>>()));
         Sites { coverage, sites }
     }
 }

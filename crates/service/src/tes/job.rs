@@ -49,7 +49,7 @@ pub fn job(task: &mut Task, warnings: &mut Vec<String>) -> Result<Submit, String
         cores: asked.cpu_cores.filter(|cores| *cores > 0),
         memory: bytes(asked.ram_gb),
         gpus,
-        disk: 0,
+        disk: bytes(asked.disk_gb).unwrap_or(0),
         exclusive: false,
     };
     let limit = given
@@ -74,7 +74,7 @@ pub fn job(task: &mut Task, warnings: &mut Vec<String>) -> Result<Submit, String
         features: Vec::new(),
     };
     let mut submit = Submit::plain(machines, resources, limit, Launch::default());
-    submit.resources.disk = bytes(asked.disk_gb).unwrap_or(0);
+
     submit.wishes.budget = given
         .get("budget")
         .map(|text| Credits::new(text.parse().unwrap_or(f64::NAN)))

@@ -111,9 +111,8 @@ impl Peer {
             }
         }
         for (path, text) in texts {
-            let chunks = gridlore_files::cut(text.as_bytes(), &mut Vec::new(), &mut keep)
-                .map_err(|error| error.to_string())?;
-            all.entries.push(Entry { path, mode: 0o755, kind: Kind::File(chunks), modified: None });
+            let file = gridlore_files::text_file(path, text, &mut keep);
+            all.entries.push(file.map_err(|error| error.to_string())?);
         }
         all.entries.sort_by(|a, b| a.path.cmp(&b.path));
         all.entries.dedup();

@@ -73,8 +73,9 @@ impl Peer {
         StartWorkflow { workflow, inputs, resumes }: StartWorkflow,
     ) -> Result<WorkflowStatus> {
         let (graph, user) = (workflow.graph().map_err(Error::bad_input)?, caller.user.clone());
-        let terrain = self.survey(caller, Survey(workflow.kinds())).await?.0;
-        for (rates, (needs, task, _)) in terrain.rates.iter().zip(workflow.kinds()) {
+        let kinds = workflow.kinds();
+        let terrain = self.survey(caller, Survey(kinds.clone())).await?.0;
+        for (rates, (needs, task, _)) in terrain.rates.iter().zip(kinds) {
             let least = rates.iter().flatten().copied().fold(f64::MAX, f64::min)
                 * needs.limit.as_secs_f64();
             if let Some(budget) =
